@@ -1,0 +1,1 @@
+"""The `lmcache-ascend` command."""

@@ -1,0 +1,61 @@
+"""What each KV cache group needs in order to resume a request, and how chunks cut it up."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Retention(enum.Enum):
+    ALL = "all"  # every block of the prefix
+    WINDOW = "window"  # the blocks of a trailing window
+    SNAPSHOT = "snapshot"  # the one block that holds the state at the boundary
+    NONE = "none"  # nothing: vLLM's own prefix cache resumes without it too
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of vLLM's KV cache groups."""
+
+    span: int  # tokens that one block id stands for
+    retention: Retention = Retention.ALL
+    window: int = 0  # for WINDOW: tokens that a query attends to, itself included
+
+    @property
+    def tail_blocks(self) -> int | None:
+        """Blocks needed just before a resume point, or None if all are."""
+        if self.retention is Retention.WINDOW:
+            return max(1, math.ceil((self.window - 1) / self.span))
+        return {Retention.ALL: None, Retention.SNAPSHOT: 1, Retention.NONE: 0}[self.retention]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Which of a group's blocks make up its object for each chunk."""
+
+    blocks_per_chunk: int
+    tail_blocks: int | None = None  # None: an object for every chunk. Else one per resume point
+
+    def positions(self, chunk: int) -> range:
+        """The block table positions in the object of the chunk with this index."""
+        end = (chunk + 1) * self.blocks_per_chunk
+        count = self.blocks_per_chunk if self.tail_blocks is None else self.tail_blocks
+        return range(max(0, end - count), end)
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """The chunk length, and a cut for each group that is stored, by vLLM's group index."""
+
+    tokens: int
+    groups: tuple[Group, ...]
+    cuts: dict[int, Cut]
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], wanted_tokens: int) -> "Chunking":
+        """Rounds the wanted length up to a boundary that every group can resume from."""
+        stored = {i: g for i, g in enumerate(groups) if g.retention is not Retention.NONE}
+        boundary = math.lcm(*(group.span for group in stored.values()))
+        tokens = math.ceil(wanted_tokens / boundary) * boundary
+        cuts = {i: Cut(tokens // g.span, g.tail_blocks) for i, g in stored.items()}
+        return cls(tokens, tuple(groups), cuts)

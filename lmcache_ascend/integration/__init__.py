@@ -1,0 +1,1 @@
+"""Serving engines that the cache plugs into."""

@@ -1,0 +1,1 @@
+"""The vLLM connector. No other product code imports vLLM."""

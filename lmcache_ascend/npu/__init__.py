@@ -1,0 +1,1 @@
+"""Moves cache blocks between an NPU and the host pool."""

@@ -1,0 +1,1 @@
+"""The host store: its protocol, client, launcher, service and tiers."""
