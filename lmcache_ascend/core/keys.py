@@ -1,0 +1,84 @@
+"""Chunk keys: a SHA-256 chain over everything that decides a chunk's bytes."""
+
+import sys
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import NamedTuple
+
+KEY_FORMAT = 1
+
+
+class Item(NamedTuple):
+    """Content that token ids do not tell, such as an image, and the positions that it fills."""
+
+    offset: int
+    length: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a request's KV depends on besides its tokens."""
+
+    head: bytes = b""  # bears on every position: salt, adapter, tags
+    items: tuple[Item, ...] = ()
+    limit: int | None = None  # content is unknown from this position on, so is never cached
+
+
+def digest(*parts: bytes) -> bytes:
+    """Hashes the parts with their lengths, so that no two lists of parts run together."""
+    return sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
+
+
+def root_key(model_identity: bytes, chunk_tokens: int, lookahead_tokens: int) -> bytes:
+    return digest(
+        b"lmcache-ascend %d %d %d" % (KEY_FORMAT, chunk_tokens, lookahead_tokens), model_identity
+    )
+
+
+class KeyChain:
+    """A request's keys, computed as its tokens become known.
+
+    A draft model's KV at one position depends on the tokens that follow it, so each key also
+    covers `lookahead_tokens` past the end of its chunk.
+    """
+
+    def __init__(
+        self, root: bytes, inputs: Inputs, chunk_tokens: int, lookahead_tokens: int = 0
+    ) -> None:
+        self._head = digest(root, inputs.head)
+        self._inputs = inputs
+        self._chunk_tokens = chunk_tokens
+        self._lookahead_tokens = lookahead_tokens
+        self._keys: list[bytes] = []
+
+    def num_chunks(self, num_tokens: int) -> int:
+        """How many chunks have a key once this many tokens are known."""
+        if self._inputs.limit is not None:
+            num_tokens = min(num_tokens, self._inputs.limit)
+        return max(0, num_tokens - self._lookahead_tokens) // self._chunk_tokens
+
+    def keys(self, tokens: Sequence[int], first_chunk: int, end_chunk: int) -> list[bytes]:
+        if end_chunk > len(self._keys):
+            self._extend(tokens, end_chunk)
+        return self._keys[first_chunk:end_chunk]
+
+    def _extend(self, tokens: Sequence[int], end_chunk: int) -> None:
+        size, covered = self._chunk_tokens, self._chunk_tokens + self._lookahead_tokens
+        base, end = len(self._keys) * size, end_chunk * size
+        # Signed, since some models mark placeholders with negative ids.
+        packed = array("q", tokens[base : end + self._lookahead_tokens])
+        if sys.byteorder == "big":
+            packed.byteswap()
+        view = memoryview(packed)
+        key = self._keys[-1] if self._keys else self._head
+        for start in range(base, end, size):
+            link = sha256(key)
+            link.update(view[start - base : start - base + covered])
+            for item in self._inputs.items:
+                if item.offset < start + covered and start < item.offset + item.length:
+                    link.update(digest(b"%d %d" % (item.offset, item.length), item.digest))
+            key = link.digest()
+            self._keys.append(key)
