@@ -1,0 +1,205 @@
+"""What each release and scheduler allows. No other code compares versions."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+from vllm.distributed import kv_transfer
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from lmcache_ascend.core.groups import Group, Retention
+
+Load = Literal["async", "sync", "none"]
+FailureChannel = Literal["request_ids", "block_ids", "none"]
+
+WORKER_0_9_2 = "lmcache_ascend.integration.vllm.ascend_0_9_2.Worker"
+SCHEDULER_0_9_2 = "lmcache_ascend.integration.vllm.ascend_0_9_2.AscendScheduler"
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the connector may do in this engine."""
+
+    release: str
+    tested: bool
+    defers_lookup: bool  # get_num_new_matched_tokens may return None
+    load: Load  # the best safe mode for this release, scheduler and these groups
+    no_load_reason: str | None  # for "none": the cause, and what to add to the launch line
+    failure_channel: FailureChannel  # "request_ids" is `failed_recving`
+    draft_kv_lags: bool  # wait_for_save precedes the drafter, so save a step later
+    hit_must_leave_image: bool  # end a hit before the last image ends, or the queue blocks
+    spans_hosts: bool  # handshake and worker metadata exist; see also `sends_handshake`
+    calls_worker_hooks: bool = True  # if not, caches are never registered and nothing is saved
+
+
+@dataclass(frozen=True)
+class Release:
+    """A row of the table. Each default is the cautious answer."""
+
+    version: str
+    marker: str  # a connector hook that this release has and the row above lacks
+    calls_worker_hooks: bool = True
+    defers_lookup: bool = False
+    loads_async: bool = False
+    sync_only: tuple[str, ...] = ()  # schedulers that mishandle a request parked on a load
+    sync_only_with_groups: tuple[str, ...] = ()  # those that do so if there are several groups
+    resumes_state: bool = False  # takes an external hit for a model with recurrent state
+    failure_channel: FailureChannel = "none"
+    saves_after_drafter: bool = False
+    handshake: Literal["none", "shared", "own"] = "none"  # among MultiConnector's children
+
+
+def _since_0_18(version: str, marker: str, **fields: Any) -> Release:
+    return Release(
+        version, marker, defers_lookup=True, loads_async=True, saves_after_drafter=True, **fields
+    )
+
+
+RELEASES = (
+    # Only one rank's completions are read.
+    Release("0.9.2", "get_finished", calls_worker_hooks=False),
+    # An abort frees the blocks of a parked request while they are being loaded.
+    Release("0.11.0", "build_kv_connector_stats", defers_lookup=True),
+    _since_0_18(
+        "0.18.0",
+        "build_connector_worker_meta",
+        sync_only=("balance", "dynamic_batch"),
+        sync_only_with_groups=("recompute",),
+        failure_channel="block_ids",
+        handshake="shared",
+    ),
+    _since_0_18(
+        "0.23.0",
+        "set_xfer_handshake_metadata_pp_aware",
+        resumes_state=True,
+        failure_channel="block_ids",
+        handshake="shared",
+    ),
+    _since_0_18(
+        "0.30.0",
+        "get_transfer_results",
+        resumes_state=True,
+        failure_channel="request_ids",
+        handshake="shared",
+    ),
+    _since_0_18(
+        "0.35.0",
+        "may_load_async",
+        resumes_state=True,
+        failure_channel="request_ids",
+        handshake="own",
+    ),
+)
+
+
+def installed_release() -> Release:
+    """The newest row whose hook vLLM offers: an unknown release is taken for the one before it."""
+    return next(row for row in reversed(RELEASES) if hasattr(KVConnectorBase_V1, row.marker))
+
+
+def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
+    """Depends on the configuration alone, so the scheduler and the workers agree."""
+    release = installed_release()
+    scheduler = _scheduler_loop(vllm_config)
+    several_groups = len(groups) > 1
+    has_state = any(group.retention is Retention.SNAPSHOT for group in groups)
+    sync_only = release.sync_only + (release.sync_only_with_groups if several_groups else ())
+
+    calls_hooks = release.calls_worker_hooks or _is(
+        vllm_config.parallel_config.worker_cls, WORKER_0_9_2
+    )
+    reason = _missing_on_0_9_2(vllm_config) if not release.calls_worker_hooks else None
+    if has_state and not release.resumes_state:
+        reason = (
+            "this vLLM's scheduler cannot resume a model with recurrent state from an external "
+            "cache. Use vllm-ascend 0.23.0 or later."
+        )
+    load: Load = "async" if release.loads_async and scheduler not in sync_only else "sync"
+
+    channel = release.failure_channel
+    if channel == "block_ids" and several_groups:
+        channel = "none"  # the scheduler unpacks exactly one block table, and dies on more
+
+    versions = [_version("vllm"), _version("vllm-ascend")]
+    return Capabilities(
+        release="vLLM {} with vllm-ascend {}".format(*versions),
+        tested=all(re.match(rf"{re.escape(release.version)}(?!\d|\.\d)", v) for v in versions),
+        defers_lookup=release.defers_lookup and scheduler != "ascend",
+        load="none" if reason else load,
+        no_load_reason=reason,
+        failure_channel=channel,
+        draft_kv_lags=vllm_config.speculative_config is not None
+        and not release.saves_after_drafter,
+        hit_must_leave_image=scheduler == "ascend",
+        spans_hosts=release.handshake != "none",
+        calls_worker_hooks=calls_hooks,
+    )
+
+
+def sends_handshake(worker_connector: object) -> bool:
+    """Whether `get_handshake_metadata` may answer.
+
+    Before 0.35, MultiConnector gives every child the first answer of any child, so ours would
+    replace a transfer connector's. Only a worker can tell that it is such a child. The scheduler
+    side must ignore a handshake that is not ours.
+    """
+    handshake = installed_release().handshake
+    if handshake == "shared" and kv_transfer.has_kv_transfer_group():
+        return kv_transfer.get_kv_transfer_group() is worker_connector
+    return handshake != "none"
+
+
+def _scheduler_loop(vllm_config: Any) -> str:
+    """Whose scheduling loop runs. Ascend's classes fall back on vLLM's unless they are enabled."""
+    config = vllm_config.scheduler_config
+    extra = vllm_config.additional_config or {}
+    name = _qualified_name(config.scheduler_cls)
+    if type(config).__name__ == "AscendSchedulerConfig" or name.endswith(".AscendScheduler"):
+        return "stock" if config.chunked_prefill_enabled else "ascend"
+    if name.endswith(".SchedulerDynamicBatch"):
+        return "dynamic_batch"
+    if name.endswith("RecomputeScheduler") or extra.get("recompute_scheduler_enable"):
+        return "recompute"
+    if (
+        extra.get("enable_balance_scheduling")
+        or extra.get("scheduler_config", {}).get("enable_balance_scheduling")
+        or os.environ.get("VLLM_ASCEND_BALANCE_SCHEDULING", "0") != "0"
+    ):
+        return "balance"
+    return "stock"
+
+
+def _missing_on_0_9_2(vllm_config: Any) -> str | None:
+    causes, cures = [], []
+    if not _is(vllm_config.parallel_config.worker_cls, WORKER_0_9_2):
+        causes.append("its worker does not hand the KV cache to a connector")
+        cures.append(f"add `--worker-cls {WORKER_0_9_2}` to the launch line")
+    if _scheduler_loop(vllm_config) == "ascend" and not _is(
+        vllm_config.scheduler_config.scheduler_cls, SCHEDULER_0_9_2
+    ):
+        causes.append("its AscendScheduler discards a connector's hits")
+        cures.append(
+            f'add `"scheduler_cls": "{SCHEDULER_0_9_2}"` to "ascend_scheduler_config" in '
+            "--additional-config"
+        )
+    if not causes:
+        return None
+    return f"on this vllm-ascend {' and '.join(causes)}. To get hits, {', and '.join(cures)}."
+
+
+def _is(cls: str | type | None, name: str) -> bool:
+    return _qualified_name(cls) == name
+
+
+def _qualified_name(cls: str | type | None) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else str(cls)
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
