@@ -1,0 +1,58 @@
+"""The emulated ACL runtime, which holds the device's state, and each thread's device."""
+
+import threading
+from typing import Any
+
+import torch
+
+from lmcache_ascend.testing import emulator
+
+runtime = emulator.load()
+
+HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
+
+
+class _Thread(threading.local):
+    device = 0
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def check(function: str, *args: Any) -> None:
+    if status := getattr(runtime.lib, function)(*args):
+        detail = (runtime.lib.aclGetRecentErrMsg() or b"").decode()
+        raise RuntimeError(f"NPU function error: {function}, error code is {status}. {detail}")
+
+
+def call(device: int, function: str, *args: Any) -> None:
+    """Calls ACL on that device, from any thread. Like torch_npu, it sets a device if none is."""
+    if _thread.has_context and device == _thread.device:
+        check(function, *args)
+        return
+    check("aclrtSetDevice", device)
+    try:
+        check(function, *args)
+    finally:
+        set_device(_thread.device)
+
+
+def device_count() -> int:
+    return int(runtime.get("devices"))
+
+
+def current_device() -> int:
+    return _thread.device
+
+
+def set_device(device: Any) -> None:
+    index = device_index(device)
+    check("aclrtSetDevice", index)
+    _thread.device, _thread.has_context = index, True
+
+
+def device_index(device: Any = None) -> int:
+    """Takes an index, a name or a `torch.device`; without an index it is the current device."""
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return _thread.device if index is None else index

@@ -1,0 +1,42 @@
+"""Keeps vLLM and torch.distributed off every network interface but loopback."""
+
+import functools
+import os
+import socket
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+
+from lmcache_ascend.testing.fake.imports import after_import
+
+_HOST = "127.0.0.1"
+
+
+def install() -> None:
+    os.environ.setdefault("VLLM_HOST_IP", _HOST)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    after_import("vllm.utils.network_utils", _probe_ports_on_loopback)
+    sys.modules["torch.distributed.rendezvous"].TCPStore = _tcp_store  # type: ignore[attr-defined]
+
+
+class _LoopbackSocket(socket.socket):
+    def bind(self, address: Any) -> None:
+        super().bind((_HOST, address[1]) if address[0] == "" else address)
+
+
+def _probe_ports_on_loopback(network_utils: Any) -> None:
+    network_utils.socket = SimpleNamespace(**vars(socket) | {"socket": _LoopbackSocket})
+
+
+def _tcp_store(host_name: str, port: int, is_master: bool = False, **options: Any) -> Any:
+    """A store listens on every interface, whatever its host name, unless it is given a socket."""
+    if is_master:
+        options["master_listen_fd"] = _listener(port)
+    return dist.TCPStore(host_name, port, is_master=is_master, **options)
+
+
+@functools.cache  # stores on one port share one server
+def _listener(port: int) -> int:
+    return socket.create_server((_HOST, port)).detach()

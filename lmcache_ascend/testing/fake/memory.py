@@ -1,0 +1,133 @@
+"""Device and pinned memory. Both are host memory that the runtime has been told about."""
+
+import ctypes
+import functools
+import mmap
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lmcache_ascend.testing.fake import acl
+
+# What fresh memory holds: NaN in every floating-point type, and -1 as an integer.
+POISON = 0xFF
+PINNED = -1  # in place of a device index
+CPU = torch.device("cpu")
+
+_POISON_TILE_BYTES = 16 << 20
+_MAP_FIXED = 0x10
+_DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
+_KINDS_OF_PINNED_MEMORY = (2, 3)  # allocated as such, or registered
+
+_lib = acl.runtime.lib
+_libc = ctypes.CDLL(None, use_errno=True)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DLDevice = ctypes.c_int32 * 2
+
+_lock = threading.RLock()
+_live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+allocated_bytes: Counter[int] = Counter()
+peak_bytes: Counter[int] = Counter()
+
+
+class _Thread(threading.local):
+    # While set, it is told the storage and device of each new device allocation.
+    observer: Callable[[torch.UntypedStorage, int], None] | None = None
+
+
+thread = _Thread()
+
+
+def _relabel(tensor: Tensor, device_type: int, index: int) -> Tensor:
+    """The same memory on another device: DLPack carries the device in a field we can rewrite."""
+    capsule = torch._C._to_dlpack(tensor)
+    device = _DLDevice.from_address(_capsule_pointer(capsule, b"dltensor") + 8)
+    device[0], device[1] = device_type, index
+    return torch._C._from_dlpack(capsule)
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """A CPU tensor over a device tensor's memory. It waits for no stream."""
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+    return _relabel(tensor, _DLPACK_CPU, 0)
+
+
+def move_to_device(tensor: Tensor, index: int) -> Tensor:
+    """Makes a new CPU tensor's memory device memory. The CPU tensor must not be used again."""
+    _declare(tensor.untyped_storage(), index)
+    return _relabel(tensor, _DLPACK_EXTENSION, index)
+
+
+def pin(tensor: Tensor) -> Tensor:
+    _declare(tensor.untyped_storage(), PINNED)
+    return tensor
+
+
+def is_pinned(tensor: Tensor, device: object = None) -> bool:
+    return tensor.is_cpu and _lib.emu_kind_of(tensor.data_ptr()) in _KINDS_OF_PINNED_MEMORY
+
+
+def _declare(storage: torch.UntypedStorage, index: int) -> None:
+    address, nbytes = storage.data_ptr(), storage.nbytes()
+    # A storage that cannot be resized is borrowed: it is a host view of what is declared already.
+    if not nbytes or address in _live or not (storage.resizable() or hasattr(storage, "is_ours")):
+        return
+
+    def forget(_: object) -> None:
+        _lib.emu_forget(address)
+        with _lock:
+            del _live[address]
+            allocated_bytes[index] -= nbytes
+
+    _lib.emu_declare(address, nbytes, index)
+    with _lock:
+        _live[address] = weakref.ref(storage, forget)
+        allocated_bytes[index] += nbytes
+        peak_bytes[index] = max(peak_bytes[index], allocated_bytes[index])
+    if thread.observer is not None and index != PINNED:
+        thread.observer(storage, index)
+
+
+def poisoned(tensor: Tensor) -> Tensor:
+    """Takes an uninitialised CPU tensor, and returns one like it that holds poison."""
+    storage = tensor.untyped_storage()
+    if storage.nbytes() < 4 * _POISON_TILE_BYTES:
+        ctypes.memset(storage.data_ptr(), POISON, storage.nbytes())
+        return tensor
+    storage = torch.frombuffer(_map_poison(storage.nbytes()), dtype=torch.uint8).untyped_storage()
+    storage.is_ours = True
+    return tensor.set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def _map_poison(nbytes: int) -> mmap.mmap:
+    """Copy-on-write mappings of one tile, so a large buffer costs nothing until it is written."""
+    region = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ | mmap.PROT_WRITE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    for offset in range(0, nbytes, _POISON_TILE_BYTES):
+        mapped = _libc.mmap(
+            ctypes.c_void_p(start + offset),
+            ctypes.c_size_t(min(_POISON_TILE_BYTES, nbytes - offset)),
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_PRIVATE | _MAP_FIXED,
+            _poison_tile(),
+            ctypes.c_long(0),
+        )
+        if mapped == -1:
+            raise RuntimeError(f"NPU out of memory: {os.strerror(ctypes.get_errno())}")
+    return region
+
+
+@functools.cache
+def _poison_tile() -> int:
+    descriptor = os.memfd_create("fake-npu-poison")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(bytes([POISON]) * _POISON_TILE_BYTES)
+    return descriptor

@@ -1,0 +1,108 @@
+"""`vllm serve` on a loopback port, driven from a test."""
+
+import json
+import os
+import socket
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lmcache_ascend.testing.engine import DEFAULT_ARGUMENTS, NO_USAGE_REPORTS, SHUTDOWN_GRACE_S
+from lmcache_ascend.testing.process import LoggedProcess
+
+_HOST = "127.0.0.1"
+
+
+class Server:
+    """Starts `vllm serve model` and waits until it is healthy.
+
+    Each of `arguments` becomes a flag: `max_num_seqs=4`, `enable_prefix_caching=False`, or a
+    dictionary for one that takes JSON. `env` is added to this process's environment.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        timeout_s: float = 600,
+        **arguments: Any,
+    ) -> None:
+        self._timeout_s = timeout_s
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        port = _free_port()
+        self.url = f"http://{_HOST}:{port}"
+        model = str(Path(model).resolve() if Path(model).exists() else model)
+        flags = _flags(DEFAULT_ARGUMENTS | arguments | {"host": _HOST, "port": port})
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        # The development mode adds /reset_prefix_cache, /sleep and /wake_up.
+        base = os.environ | NO_USAGE_REPORTS | {"VLLM_SERVER_DEV_MODE": "1"}
+        self.process = LoggedProcess(command, log, base | dict(env or {}))
+        try:
+            self._wait_until_healthy()
+        except BaseException:
+            self.process.end(0)
+            raise
+
+    def get(self, path: str) -> str:
+        return self._open(urllib.request.Request(self.url + path))
+
+    def post(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """Returns the reply's JSON, or None for an empty reply."""
+        data, headers = json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
+        reply = self._open(urllib.request.Request(self.url + path, data, headers))
+        return json.loads(reply) if reply else None
+
+    def read_log(self) -> str:
+        return self.process.read_log()
+
+    def close(self) -> None:
+        self.process.terminate()
+        self.process.end(SHUTDOWN_GRACE_S)
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self, request: urllib.request.Request) -> str:
+        try:
+            with self._opener.open(request, timeout=self._timeout_s) as response:
+                return str(response.read().decode())
+        except urllib.error.HTTPError as error:
+            reason = error.read().decode(errors="replace")
+            raise self.process.error(f"{request.full_url} gave {error.code}: {reason}") from None
+
+    def _wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        while self.process.is_running() and time.monotonic() < deadline:
+            try:
+                self._opener.open(f"{self.url}/health", timeout=5).close()
+            except OSError:
+                time.sleep(0.25)
+            else:
+                return
+        raise self.process.error("vllm serve did not become healthy")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_HOST, 0))
+        return int(probe.getsockname()[1])
+
+
+def _flags(arguments: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            flags += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return flags

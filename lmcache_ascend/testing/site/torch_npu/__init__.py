@@ -1,0 +1,13 @@
+"""The fake torch_npu. With its folder on the path, `import torch` loads it like the real one."""
+
+__version__ = "2.13.0"
+IS_FAKE = True
+
+
+def _autoload() -> None:
+    """torch's entry point. It comes first, since the import below may lead torch back here."""
+
+
+from lmcache_ascend.testing.fake.install import install as _install  # noqa: E402
+
+_install()

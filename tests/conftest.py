@@ -1,0 +1,1 @@
+pytest_plugins = ["lmcache_ascend.testing.fixtures"]
