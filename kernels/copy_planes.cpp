@@ -1,0 +1,199 @@
+// Gathers blocks of a paged cache into packed memory, or scatters them back.
+//
+// The host describes a launch in a table of 64-bit words that holds one run after another.
+// lmcache_ascend/npu/kernel.py writes it. Laid end to end, the runs are `totalBytes` long, and each
+// core takes an equal stretch of that, so that the load is even whatever the shape of the rows.
+#include "kernel_operator.h"
+
+namespace {
+
+using namespace AscendC;
+
+constexpr uint32_t kTileBytes = 64 * 1024;  // two of them fit in the 184 KiB of a core's buffer
+constexpr uint32_t kUbAlignment = 32;
+constexpr uint32_t kShareAlignment = 512;  // global memory is fastest at multiples of this
+constexpr uint64_t kMaxGap = 0xFFFFFFFF;
+static_assert(kTileBytes / kUbAlignment <= 4095, "a copy takes at most 4095 rows");
+
+// Some bytes of a list of blocks, each block being its planes' rows in turn.
+struct Run {
+    uint64_t planes;  // address of the group's table of planes
+    uint64_t numPlanes;
+    uint64_t blockBytes;
+    uint64_t packed;  // address of the packed bytes
+    uint64_t begin;   // where in the first block they start
+    uint64_t bytes;
+    uint64_t numBlocks;  // this many block ids follow
+};
+constexpr uint64_t kRunWords = 7;
+
+struct Plane {
+    uint64_t offset;  // of its rows in a packed block
+    uint64_t base;
+    uint64_t rowBytes;
+    uint64_t rowStride;
+    uint64_t rowsPerBlock;
+};
+constexpr uint64_t kPlaneWords = 5;
+
+__aicore__ inline uint64_t Least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+__aicore__ inline uint64_t RoundUp(uint64_t n, uint64_t unit) {
+    return (n + unit - 1) / unit * unit;
+}
+
+class Copier {
+public:
+    __aicore__ inline Copier() {}
+
+    __aicore__ inline void Init(TPipe& pipe, GM_ADDR table, bool toCache) {
+        toCache_ = toCache;
+        table_.SetGlobalBuffer(reinterpret_cast<__gm__ uint64_t*>(table));
+        // The host rewrites the table between launches, and scalar reads go through a cache.
+        DataCacheCleanAndInvalid<uint64_t, CacheLine::ENTIRE_DATA_CACHE>(table_);
+        pipe.InitBuffer(tiles_, 2, kTileBytes);
+    }
+
+    // Copies [first, last) of the runs laid end to end.
+    __aicore__ inline void CopyShare(uint64_t first, uint64_t last) {
+        uint64_t word = 0;
+        uint64_t start = 0;
+        while (first < last) {
+            const Run run = ReadRun(word);
+            const uint64_t end = Least(start + run.bytes, last);
+            if (first < end) {
+                CopyRun(run, word + kRunWords, first - start, end - first);
+                first = end;
+            }
+            start += run.bytes;
+            word += kRunWords + run.numBlocks;
+        }
+    }
+
+private:
+    __aicore__ inline Run ReadRun(uint64_t word) {
+        Run run;
+        run.planes = table_.GetValue(word);
+        run.numPlanes = table_.GetValue(word + 1);
+        run.blockBytes = table_.GetValue(word + 2);
+        run.packed = table_.GetValue(word + 3);
+        run.begin = table_.GetValue(word + 4);
+        run.bytes = table_.GetValue(word + 5);
+        run.numBlocks = table_.GetValue(word + 6);
+        return run;
+    }
+
+    __aicore__ inline Plane ReadPlane(uint64_t index) {
+        const uint64_t word = index * kPlaneWords;
+        Plane plane;
+        plane.offset = planes_.GetValue(word);
+        plane.base = planes_.GetValue(word + 1);
+        plane.rowBytes = planes_.GetValue(word + 2);
+        plane.rowStride = planes_.GetValue(word + 3);
+        plane.rowsPerBlock = planes_.GetValue(word + 4);
+        return plane;
+    }
+
+    // The plane that holds byte `offset` of a packed block.
+    __aicore__ inline uint64_t FindPlane(uint64_t numPlanes, uint64_t offset) {
+        uint64_t low = 0;
+        uint64_t high = numPlanes;
+        while (high - low > 1) {
+            const uint64_t middle = (low + high) / 2;
+            if (planes_.GetValue(middle * kPlaneWords) <= offset) {
+                low = middle;
+            } else {
+                high = middle;
+            }
+        }
+        return low;
+    }
+
+    // Copies `bytes` of a run, from `skip` bytes into it. Its block ids start at `idWord`.
+    __aicore__ inline void CopyRun(const Run& run, uint64_t idWord, uint64_t skip, uint64_t bytes) {
+        planes_.SetGlobalBuffer(reinterpret_cast<__gm__ uint64_t*>(run.planes));
+        idWord += (run.begin + skip) / run.blockBytes;
+        uint64_t offset = (run.begin + skip) % run.blockBytes;
+        uint64_t index = FindPlane(run.numPlanes, offset);
+        uint64_t packed = run.packed + skip;
+        while (bytes > 0) {
+            const Plane plane = ReadPlane(index);
+            const uint64_t planeBytes = plane.rowsPerBlock * plane.rowBytes;
+            const uint64_t step = Least(bytes, plane.offset + planeBytes - offset);
+            const uint64_t firstRow = table_.GetValue(idWord) * plane.rowsPerBlock;
+            CopyRows(plane, firstRow, offset - plane.offset, packed, step);
+            packed += step;
+            offset += step;
+            bytes -= step;
+            if (++index == run.numPlanes) {
+                index = 0;
+                offset = 0;
+                ++idWord;
+            }
+        }
+    }
+
+    // Copies `bytes` of a plane's rows, from `skip` bytes past the start of `row`.
+    __aicore__ inline void CopyRows(const Plane& plane, uint64_t row, uint64_t skip,
+                                    uint64_t packed, uint64_t bytes) {
+        const uint64_t gap = plane.rowStride - plane.rowBytes;
+        row += skip / plane.rowBytes;
+        uint64_t column = skip % plane.rowBytes;
+        while (bytes > 0) {
+            const uint64_t width = Least(Least(plane.rowBytes - column, bytes), kTileBytes);
+            uint64_t rows = 1;
+            if (width == plane.rowBytes && gap <= kMaxGap) {  // short rows share one strided copy
+                rows = Least(bytes / width, kTileBytes / RoundUp(width, kUbAlignment));
+            }
+            CopyTile(plane.base + row * plane.rowStride + column, packed,
+                     static_cast<uint16_t>(rows), static_cast<uint32_t>(width),
+                     static_cast<uint32_t>(rows > 1 ? gap : 0));
+            packed += rows * width;
+            bytes -= rows * width;
+            column += width;
+            if (column == plane.rowBytes) {
+                column = 0;
+                row += rows;
+            }
+        }
+    }
+
+    // The queue has two buffers, so one tile comes in while the one before it goes out.
+    __aicore__ inline void CopyTile(uint64_t cache, uint64_t packed, uint16_t rows, uint32_t width,
+                                    uint32_t cacheGap) {
+        GlobalTensor<uint8_t> source;
+        GlobalTensor<uint8_t> target;
+        source.SetGlobalBuffer(reinterpret_cast<__gm__ uint8_t*>(toCache_ ? packed : cache));
+        target.SetGlobalBuffer(reinterpret_cast<__gm__ uint8_t*>(toCache_ ? cache : packed));
+        const uint32_t sourceGap = toCache_ ? 0 : cacheGap;
+        const uint32_t targetGap = toCache_ ? cacheGap : 0;
+
+        LocalTensor<uint8_t> incoming = tiles_.AllocTensor<uint8_t>();
+        DataCopyPad(incoming, source, DataCopyExtParams(rows, width, sourceGap, 0, 0),
+                    DataCopyPadExtParams<uint8_t>(false, 0, 0, 0));
+        tiles_.EnQue(incoming);
+        LocalTensor<uint8_t> outgoing = tiles_.DeQue<uint8_t>();
+        DataCopyPad(target, outgoing, DataCopyExtParams(rows, width, 0, targetGap, 0));
+        tiles_.FreeTensor(outgoing);
+    }
+
+    TQueBind<TPosition::VECIN, TPosition::VECOUT, 1> tiles_;
+    GlobalTensor<uint64_t> table_;
+    GlobalTensor<uint64_t> planes_;
+    bool toCache_;
+};
+
+}  // namespace
+
+// CANN's stub generator splits this signature on spaces, so every type in it is one word.
+extern "C" __global__ __aicore__ void copy_planes(GM_ADDR table, uint64_t totalBytes, uint32_t toCache) {
+    KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+    const uint64_t cores = static_cast<uint64_t>(AscendC::GetBlockNum());
+    const uint64_t share = RoundUp((totalBytes + cores - 1) / cores, kShareAlignment);
+    const uint64_t first = static_cast<uint64_t>(AscendC::GetBlockIdx()) * share;
+
+    AscendC::TPipe pipe;
+    Copier copier;
+    copier.Init(pipe, table, toCache != 0);
+    copier.CopyShare(first, Least(first + share, totalBytes));
+}

@@ -1,0 +1,243 @@
+// Which memory the device knows, and DMAs between such memory.
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "state.h"
+
+namespace emu {
+namespace {
+
+constexpr uint64_t kPageBytes = 4096;
+// No process has addresses this high, so a mapped address is useless to the host. Ranges get a gap
+// between them, since nothing promises that neighbours on the host are neighbours on the device.
+constexpr uint64_t kFirstMappedAddress = uint64_t{1} << 60;
+constexpr uint64_t kMappedGap = uint64_t{1} << 21;
+
+struct Known {
+    Range range;
+    int64_t declarations = 1;
+    uint64_t mapped = 0;
+};
+using Map = std::map<uint64_t, Known>;
+Map& byHostAddress = *new Map;
+Map& byMappedAddress = *new Map;
+uint64_t nextMappedAddress = kFirstMappedAddress;
+
+uint64_t Number(const void* address) { return reinterpret_cast<uint64_t>(address); }
+
+const Known* Containing(const Map& map, uint64_t address) {
+    auto after = map.upper_bound(address);
+    if (after == map.begin()) {
+        return nullptr;
+    }
+    const Known& known = std::prev(after)->second;
+    return known.range.Holds(address, 1) ? &known : nullptr;
+}
+
+void CheckDeviceSide(int32_t device, const void* address, uint64_t bytes) {
+    std::lock_guard lock(mutex);
+    const Known* known = Containing(byHostAddress, Number(address));
+    Require(known && known->range.device == device && known->range.Holds(Number(address), bytes),
+            ACL_ERROR_RT_PARAM_INVALID, "the device side of a DMA is not this device's memory");
+}
+
+// Returns the kind of host memory.
+int32_t CheckHostSide(const void* address, uint64_t bytes) {
+    Require(address && Number(address) < kFirstMappedAddress, ACL_ERROR_RT_PARAM_INVALID,
+            "a DMA takes the host address, not the mapped one");
+    std::lock_guard lock(mutex);
+    const Known* known = Containing(byHostAddress, Number(address));
+    if (!known) {
+        return EMU_PAGEABLE;
+    }
+    Require(known->range.kind != EMU_DEVICE, ACL_ERROR_RT_PARAM_INVALID,
+            "the host side of a DMA is device memory");
+    Require(known->range.Holds(Number(address), bytes), ACL_ERROR_RT_PARAM_INVALID,
+            "a DMA runs past the end of its pinned or registered range");
+    return known->range.kind;
+}
+
+int32_t CheckDma(int32_t device, void* target, const void* source, uint64_t bytes,
+                 aclrtMemcpyKind kind) {
+    if (kind == ACL_MEMCPY_DEVICE_TO_DEVICE) {
+        CheckDeviceSide(device, source, bytes);
+        CheckDeviceSide(device, target, bytes);
+        return EMU_DEVICE;
+    }
+    const bool toDevice = kind == ACL_MEMCPY_HOST_TO_DEVICE;
+    Require(toDevice || kind == ACL_MEMCPY_DEVICE_TO_HOST, ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            "this kind of DMA is not supported");
+    CheckDeviceSide(device, toDevice ? target : source, bytes);
+    return CheckHostSide(toDevice ? source : target, bytes);
+}
+
+void Allocate(void** address, size_t bytes, int32_t device) {
+    RequireNoCapture();
+    Require(bytes > 0, ACL_ERROR_RT_PARAM_INVALID, "cannot allocate nothing");
+    Require(posix_memalign(address, 64, bytes) == 0, ACL_ERROR_RT_MEMORY_ALLOCATION, "no memory");
+    std::memset(*address, kPoison, bytes);
+    emu_declare(*address, bytes, device);
+}
+
+void Release(void* address, int32_t kind) {
+    RequireNoCapture();
+    Require(emu_kind_of(address) == kind, ACL_ERROR_RT_PARAM_INVALID, "freeing unknown memory");
+    emu_forget(address);
+    std::free(address);
+}
+
+// Returns the mapped address.
+uint64_t Register(void* host, uint64_t bytes) {
+    CurrentDevice();
+    RequireNoCapture();
+    const uint64_t start = Number(host);
+    Require(start % kPageBytes == 0 && bytes > 0, ACL_ERROR_RT_PARAM_INVALID,
+            "only whole pages can be registered");
+    while (values.hold_register) {
+        usleep(1000);
+    }
+    const int64_t oneIn = values.refuse_register;
+    Require(oneIn <= 0 || start / bytes % oneIn != 0, ACL_ERROR_RT_DRV_INTERNAL_ERROR,
+            "the driver refused to register this memory");
+
+    std::lock_guard lock(mutex);
+    Require(!Containing(byHostAddress, start) &&
+                byHostAddress.lower_bound(start) == byHostAddress.lower_bound(start + bytes),
+            ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "this memory is already registered");
+    const int64_t limit = values.register_limit;
+    Require(limit < 0 || values.registered_bytes + int64_t(bytes) <= limit,
+            ACL_ERROR_RT_MEMORY_ALLOCATION, "no more memory can be locked");
+    const uint64_t mapped = nextMappedAddress;
+    nextMappedAddress += (bytes / kMappedGap + 2) * kMappedGap;
+    byHostAddress[start] = {{start, start + bytes, start, EMU_REGISTERED, -1}, 1, mapped};
+    byMappedAddress[mapped] = {{mapped, mapped + bytes, start, EMU_REGISTERED, -1}};
+    values.registered_bytes += bytes;
+    ++values.registrations;
+    Require(!values.already_registered, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED,
+            "this memory is already registered");
+    return mapped;
+}
+
+}  // namespace
+
+Range KernelRange(int32_t device, uint64_t address, uint64_t bytes) {
+    std::lock_guard lock(mutex);
+    const bool mapped = address >= kFirstMappedAddress;
+    const Known* known = Containing(mapped ? byMappedAddress : byHostAddress, address);
+    Require(known && known->range.Holds(address, bytes), ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
+            "a kernel reached outside every known allocation");
+    Require(mapped || known->range.kind == EMU_DEVICE, ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
+            "a kernel may touch host memory only through its mapped address");
+    Require(mapped || known->range.device == device, ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
+            "a kernel reached into another device's memory");
+    return known->range;
+}
+
+}  // namespace emu
+
+using namespace emu;
+
+void emu_declare(void* start, uint64_t bytes, int32_t device) {
+    const uint64_t at = Number(start);
+    const Range range{at, at + bytes, at, device < 0 ? EMU_PINNED : EMU_DEVICE, device};
+    std::lock_guard lock(mutex);
+    auto [entry, fresh] = byHostAddress.try_emplace(at, Known{range});
+    if (!fresh) {
+        entry->second.range.end = std::max(entry->second.range.end, range.end);
+        ++entry->second.declarations;
+    }
+}
+
+void emu_forget(void* start) {
+    std::lock_guard lock(mutex);
+    auto entry = byHostAddress.find(Number(start));
+    if (entry != byHostAddress.end() && --entry->second.declarations == 0) {
+        byHostAddress.erase(entry);
+    }
+}
+
+int32_t emu_kind_of(const void* address) {
+    std::lock_guard lock(mutex);
+    const Known* known = Containing(byHostAddress, Number(address));
+    return known ? known->range.kind : int32_t{EMU_PAGEABLE};
+}
+
+aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy) {
+    return Status([&] { Allocate(address, bytes, CurrentDevice()); });
+}
+
+aclError aclrtFree(void* address) {
+    return Status([&] { Release(address, EMU_DEVICE); });
+}
+
+aclError aclrtMallocHost(void** address, size_t bytes) {
+    return Status([&] {
+        CurrentDevice();
+        Allocate(address, bytes, -1);
+    });
+}
+
+aclError aclrtFreeHost(void* address) {
+    return Status([&] { Release(address, EMU_PINNED); });
+}
+
+aclError aclrtHostRegister(void* host, uint64_t bytes, aclrtHostRegisterType, void** mapped) {
+    return Status([&] { *mapped = reinterpret_cast<void*>(Register(host, bytes)); });
+}
+
+aclError aclrtHostRegisterV2(void* host, uint64_t bytes, uint32_t) {
+    return Status([&] {
+        Require(!values.old_runtime, ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the driver is too old");
+        Register(host, bytes);
+    });
+}
+
+aclError aclrtHostGetDevicePointer(void* host, void** mapped, uint32_t) {
+    return Status([&] {
+        CurrentDevice();
+        Require(!values.old_runtime, ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the driver is too old");
+        std::lock_guard lock(mutex);
+        const Known* known = Containing(byHostAddress, Number(host));
+        Require(known && known->mapped, ACL_ERROR_HOST_MEMORY_NOT_REGISTERED, "not registered");
+        *mapped = reinterpret_cast<void*>(known->mapped + (Number(host) - known->range.start));
+    });
+}
+
+aclError aclrtHostUnregister(void* host) {
+    return Status([&] {
+        CurrentDevice();
+        RequireNoCapture();
+        std::lock_guard lock(mutex);
+        auto entry = byHostAddress.find(Number(host));
+        Require(entry != byHostAddress.end() && entry->second.mapped,
+                ACL_ERROR_HOST_MEMORY_NOT_REGISTERED, "not registered");
+        values.registered_bytes -= entry->second.range.end - entry->second.range.start;
+        byMappedAddress.erase(entry->second.mapped);
+        byHostAddress.erase(entry);
+    });
+}
+
+aclError aclrtMemcpyAsync(void* target, size_t capacity, const void* source, size_t bytes,
+                          aclrtMemcpyKind kind, aclrtStream stream) {
+    return Status([&] {
+        const int32_t device = CurrentDevice();
+        Require(bytes <= capacity, ACL_ERROR_RT_PARAM_INVALID, "a DMA is larger than its target");
+        const int32_t hostMemory = CheckDma(device, target, source, bytes, kind);
+        const bool move = !values.no_bytes;
+        Submit(stream, ACL_ERROR_RT_SYS_DMA, [=] {
+            Require(CheckDma(device, target, source, bytes, kind) == hostMemory,
+                    ACL_ERROR_RT_SYS_DMA, "host memory was released under a queued DMA");
+            if (move) {
+                std::memmove(target, source, bytes);
+            }
+        });
+        LogDma({bytes, kind, hostMemory});
+        if (hostMemory == EMU_PAGEABLE) {
+            ++values.blocking_copies;
+            Drain(stream);
+        }
+    });
+}
