@@ -14,6 +14,7 @@ COMMANDS = {
     "status": "show the live store, and why hits are low",
     "clear": "empty the live store",
     "store": "run the host store in the foreground",
+    "prepare": "install vLLM and LMCache for the fake NPU, in a virtual environment",
     "simulate": "run a command on the fake NPU",
     "bench": "measure the connector beside vLLM's OffloadingConnector",
 }

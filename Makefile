@@ -1,0 +1,38 @@
+BIN := .venv/bin
+
+# Without cached bytecode, every engine that a test starts takes a minute longer.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help setup demo lint check test test-releases format dist
+.NOTPARALLEL:
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+
+setup: ## make .venv, as every other target does by itself
+	@scripts/setup-venv
+
+demo: setup ## answer a long prompt twice, the second time from the cache
+	$(BIN)/lmcache-ascend demo $(ARGS)
+
+lint: setup ## style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+check: lint ## the quick loop: lint, and the tests that take no time
+	$(BIN)/pytest -q -m "not slow and not engine" $(ARGS)
+
+test: check ## every test, with real engines on the fake NPU
+	$(BIN)/pytest -q -m "slow or engine" $(ARGS)
+
+test-releases: setup ## the schedulers of older vllm-ascend releases, each in its own environment
+	$(BIN)/python scripts/test_releases.py $(ARGS)
+
+format: setup ## fix what can be fixed by a tool
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+dist: setup ## an sdist and a wheel, in dist/
+	$(BIN)/python -m build
