@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 
 class Retention(enum.Enum):
@@ -57,5 +58,22 @@ class Chunking:
         stored = {i: g for i, g in enumerate(groups) if g.retention is not Retention.NONE}
         boundary = math.lcm(*(group.span for group in stored.values()))
         tokens = math.ceil(wanted_tokens / boundary) * boundary
+        if any(group.retention is Retention.SNAPSHOT for group in groups):
+            # vLLM chooses where snapshots fall, and a longer chunk would step over them.
+            tokens = boundary
         cuts = {i: Cut(tokens // g.span, g.tail_blocks) for i, g in stored.items()}
         return cls(tokens, tuple(groups), cuts)
+
+    @cached_property
+    def boundary(self) -> int:
+        """Every stored group has a block boundary at each multiple of this many tokens."""
+        return math.lcm(*(self.groups[i].span for i in self.cuts))
+
+    @cached_property
+    def tail_groups(self) -> tuple[int, ...]:
+        """The groups that store an object for each resume point, not for each chunk."""
+        return tuple(i for i, cut in self.cuts.items() if cut.tail_blocks is not None)
+
+    @cached_property
+    def full_groups(self) -> tuple[int, ...]:
+        return tuple(i for i, cut in self.cuts.items() if cut.tail_blocks is None)

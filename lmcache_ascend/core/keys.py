@@ -68,11 +68,7 @@ class KeyChain:
     def _extend(self, tokens: Sequence[int], end_chunk: int) -> None:
         size, covered = self._chunk_tokens, self._chunk_tokens + self._lookahead_tokens
         base, end = len(self._keys) * size, end_chunk * size
-        # Signed, since some models mark placeholders with negative ids.
-        packed = array("q", tokens[base : end + self._lookahead_tokens])
-        if sys.byteorder == "big":
-            packed.byteswap()
-        view = memoryview(packed)
+        view = memoryview(_little_endian_int32(tokens, base, end + self._lookahead_tokens))
         key = self._keys[-1] if self._keys else self._head
         for start in range(base, end, size):
             link = sha256(key)
@@ -82,3 +78,14 @@ class KeyChain:
                     link.update(digest(b"%d %d" % (item.offset, item.length), item.digest))
             key = link.digest()
             self._keys.append(key)
+
+
+def _little_endian_int32(tokens: Sequence[int], start: int, end: int) -> "array[int]":
+    if isinstance(tokens, array) and tokens.typecode == "i":
+        # vLLM's token buffer, whose own slices make a Python object of every token.
+        packed = array("i", memoryview(tokens)[start:end].tobytes())
+    else:
+        packed = array("i", tokens[start:end])
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed
