@@ -70,6 +70,7 @@ class Lookups:
         self._hosts = [self._local]
         self._relays: dict[int, Relay] = {}
         self._pending: dict[int, _Pending] = {}
+        self._next_deadline = math.inf
         self._step = 0
         self._may_span_hosts = True  # for all we know, until a handshake says
         self.retired_generations: list[int] = []
@@ -164,7 +165,9 @@ class Lookups:
                 tier_seconds = min(settings.tier_timeout, seconds / 4)
         steps = 3 + self._setup.vllm_config.parallel_config.pipeline_parallel_size
         last_step = self._step + steps if self._relays else 0
-        self._pending[ask.lease] = _Pending(ask, self._clock() + seconds, last_step)
+        deadline = self._clock() + seconds
+        self._pending[ask.lease] = _Pending(ask, deadline, last_step)
+        self._next_deadline = min(self._next_deadline, deadline)
         for host in self._hosts:
             host.line.send(
                 protocol.Lookup(
@@ -185,16 +188,18 @@ class Lookups:
 
     def _miss_overdue(self) -> None:
         now = self._clock()
-        while self._pending:
-            pending = next(iter(self._pending.values()))
+        if now < self._next_deadline:
+            return
+        for pending in list(self._pending.values()):
             if now < pending.deadline or self._step < pending.last_step:
-                return
+                continue
             for host in self._hosts:
                 if host not in pending.answers and not host.stalled:
                     logger.warning("The KV store is not answering. Lookups miss until it does.")
                     host.stalled = True
                     host.line.send(_PING)
             self._miss(pending, "deadline")
+        self._next_deadline = min((p.deadline for p in self._pending.values()), default=math.inf)
 
     def _handle(self, host: _Host, message: Message) -> None:
         host.stalled = False
