@@ -108,11 +108,16 @@ def _read_spec(spec: Any, parallel_config: Any) -> Group:
         if getattr(spec, "mamba_cache_mode", "none") != "align":
             raise UnsupportedLayout(f"{NO_SNAPSHOTS} and --mamba-cache-mode align")
         return Group(spec.block_size, retention)
+    if _is_a(spec, "ChunkedLocalAttentionSpec") and not _shows_live_tables():
+        raise UnsupportedLayout(
+            "this release of vLLM frees the blocks of chunked local attention without telling "
+            "connectors; with --disable-hybrid-kv-cache-manager it keeps them"
+        )
     span = spec.block_size * context_ranks(parallel_config)
     # Where `tokens_per_state` exists, `block_size` counts tokens. Before, it counted stored slots.
-    if retention is Retention.ALL and not hasattr(spec, "tokens_per_state"):
-        span *= max(1, getattr(spec, "compress_ratio", 1))
-    elif span != spec.block_size and hasattr(spec, "tokens_per_state") and not _is_full(spec):
+    if not hasattr(spec, "tokens_per_state"):
+        span *= max(1, getattr(spec, "compress_ratio", 1)) if retention is Retention.ALL else 1
+    elif span != spec.block_size and not _is_a(spec, "FullAttentionSpec"):
         raise UnsupportedLayout(
             "in this release, vLLM and vllm-ascend disagree on whether "
             "--decode-context-parallel-size lengthens the blocks of local attention"
@@ -120,8 +125,14 @@ def _read_spec(spec: Any, parallel_config: Any) -> Group:
     return Group(span, retention, _window(retention, spec))
 
 
-def _is_full(spec: Any) -> bool:
-    return any(cls.__name__ == "FullAttentionSpec" for cls in type(spec).__mro__)
+def _is_a(spec: Any, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(spec).__mro__)
+
+
+def _shows_live_tables() -> bool:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+    return "kv_connector_block_state" in SchedulerOutput.__dataclass_fields__
 
 
 def _retention_of(cls: type) -> Retention:
