@@ -136,3 +136,9 @@ def test_a_format_tag_follows_views(npu):
     plain = torch.ones(4, 4, device=npu.device)
     assert torch_npu.get_npu_format(torch_npu.npu_format_cast(plain, 29)[1]) == 29
     assert torch_npu.get_npu_format(plain) == 2
+
+
+def test_a_device_without_an_index_is_the_current_one(npu):
+    with torch.npu.device(1), torch.device("npu"):
+        made = [torch.tensor(1.0), torch.ones(1), torch.ones(1, device="cpu").to("npu")]
+    assert {str(tensor.device) for tensor in made} == {"npu:1"}

@@ -56,6 +56,9 @@ def to_copy(
     **unused: Any,
 ) -> Tensor:
     """`Tensor.to`. As on hardware, a non-blocking copy to the host lands in pinned memory."""
+    if device is not None and device.type == "npu" and device.index == 0:
+        # torch has turned a bare "npu" into "npu:0": it cannot ask Python for the current device.
+        device = torch.device("npu", acl.current_device())
     target = aten.empty_like.default(
         tensor, dtype=dtype, device=device, memory_format=memory_format
     )

@@ -31,19 +31,14 @@ def _pinning(factory: Callable[..., Tensor], *, poison: bool) -> Callable[..., T
     @functools.wraps(factory)
     def create(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
         tensor = factory(*args, **kwargs)
-        if not pin_memory:
+        if not (pin_memory and tensor.is_cpu):  # torch_npu ignores the flag on the device
             return tensor
-        _require_cpu(tensor)
         return memory.pin(memory.poisoned(tensor) if poison else tensor)
 
     return create
 
 
 def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
-    _require_cpu(tensor)
-    return tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone())
-
-
-def _require_cpu(tensor: Tensor) -> None:
     if not tensor.is_cpu:
         raise RuntimeError("Only dense CPU tensors can be pinned")
+    return tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone())
