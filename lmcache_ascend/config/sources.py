@@ -1,0 +1,136 @@
+"""The three places that settings come from, each read into one list of entries."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from lmcache_ascend.config.settings import SettingsError
+from lmcache_ascend.config.values import MAX_DEPTH
+
+FILE_VARIABLE = "LMCACHE_CONFIG_FILE"
+LAUNCH_LINE = "kv_connector_extra_config"
+ENVIRONMENT = "the environment"
+MAX_FILE_BYTES = 64 << 10
+MAX_ALIASES = 16  # each can double the work of reading a file
+
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+class Entry(NamedTuple):
+    key: str  # as it was written
+    value: Any
+    source: str
+
+    @property
+    def name(self) -> str:
+        key = re.sub(r"[-\s]", "_", self.key.strip().lower())
+        return re.sub(r"^(lmcache[._])?(ascend[._])?", "", key)
+
+
+def from_launch_line(extra_config: Mapping[str, Any]) -> Iterator[Entry]:
+    for key, value in extra_config.items():
+        if key == "lmcache" and isinstance(value, Mapping):  # vLLM's dotted options nest them
+            yield from (Entry(f"lmcache.{k}", v, LAUNCH_LINE) for k, v in value.items())
+        else:
+            yield Entry(str(key), value, LAUNCH_LINE)
+
+
+def from_environment(environ: Mapping[str, str]) -> Iterator[Entry]:
+    for key in sorted(environ):
+        if key.startswith("LMCACHE_"):
+            yield Entry(key, _unquoted(environ[key]), ENVIRONMENT)
+
+
+def from_file(environ: Mapping[str, str]) -> list[Entry]:
+    name = _unquoted(environ.get(FILE_VARIABLE, "")).removeprefix("file://")
+    if name in ("", os.devnull):
+        return []
+    path = os.path.expanduser(name)
+    try:
+        text = _read(path)
+        try:
+            return _entries(text, path)
+        except yaml.scanner.ScannerError:  # YAML allows no tab where an editor puts one
+            return _entries(text.expandtabs(2), path)
+    except OSError as error:
+        problem = f"it cannot be read: {error.strerror}"
+    except yaml.MarkedYAMLError as error:
+        # The parser's message quotes the file, which may hold a password.
+        reason = re.sub(r"(['\"])[^<].+\1", "...", error.problem or "")
+        is_unfinished = isinstance(error, yaml.scanner.ScannerError) and error.context_mark
+        mark = error.context_mark if is_unfinished else error.problem_mark
+        problem = f"line {mark.line + 1 if mark else 1} is not valid YAML: {reason}"
+    except yaml.YAMLError:
+        problem = "it holds control characters, so is not text"
+    except ValueError as error:
+        problem = str(error)
+    raise SettingsError(f"{FILE_VARIABLE} is {path!r}, but {problem}.")
+
+
+def _unquoted(text: str) -> str:
+    """`docker run --env-file` keeps the quotes around a value."""
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _read(path: str) -> str:
+    # A pipe would block, and could not be read by every process of an engine.
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is not a regular file")
+    with open(path, "rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 10} KiB")
+    marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks))
+    # Comments may be in any encoding. A value that is not UTF-8 is refused when it is parsed.
+    text = data.decode(next(marked, "utf-8-sig"), errors="replace")
+    return text.replace("\u00a0", " ")  # what a web page leaves of its spaces
+
+
+def _entries(text: str, path: str) -> list[Entry]:
+    _check_shape(text)
+    loader = yaml.SafeLoader(text)
+    entries = []
+    while loader.check_node():
+        root = loader.get_node()
+        if root is None or root.tag.endswith(":null"):
+            continue
+        if not isinstance(root, yaml.MappingNode):
+            line = root.start_mark.line + 1
+            raise ValueError(f"line {line} is not `key: value`, with a space after an ASCII colon")
+        loader.flatten_mapping(root)
+        for key, node in root.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"the key on line {line} is not a name")
+            entries.append(Entry(key.value, _value(loader, node, line), f"{path}, line {line}"))
+    return entries
+
+
+def _value(loader: yaml.SafeLoader, node: yaml.Node, line: int) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        # As written: YAML would read 010 as eight, and the name 1.10 as 1.1.
+        return None if node.tag.endswith(":null") else node.value
+    try:
+        return loader.construct_document(node)
+    except (ValueError, LookupError, AttributeError):  # such as a date that does not exist
+        raise ValueError(f"a value under line {line} needs quotes") from None
+
+
+def _check_shape(text: str) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+        if aliases > MAX_ALIASES:
+            raise ValueError(f"it has more than the limit of {MAX_ALIASES} aliases")
