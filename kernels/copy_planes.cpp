@@ -15,17 +15,17 @@ constexpr uint32_t kShareAlignment = 512;  // global memory is fastest at multip
 constexpr uint64_t kMaxGap = 0xFFFFFFFF;
 static_assert(kTileBytes / kUbAlignment <= 4095, "a copy takes at most 4095 rows");
 
-// Some bytes of a list of blocks, each block being its planes' rows in turn.
+// Some bytes of a list of blocks, each block being its planes' rows in turn. In the table it is
+// followed by its planes, and then by its block ids.
 struct Run {
-    uint64_t planes;  // address of the group's table of planes
-    uint64_t numPlanes;
     uint64_t blockBytes;
     uint64_t packed;  // address of the packed bytes
     uint64_t begin;   // where in the first block they start
     uint64_t bytes;
-    uint64_t numBlocks;  // this many block ids follow
+    uint64_t numPlanes;
+    uint64_t numBlocks;
 };
-constexpr uint64_t kRunWords = 7;
+constexpr uint64_t kRunWords = 6;
 
 struct Plane {
     uint64_t offset;  // of its rows in a packed block
@@ -66,41 +66,39 @@ public:
                 first = end;
             }
             start += run.bytes;
-            word += kRunWords + run.numBlocks;
+            word += kRunWords + run.numPlanes * kPlaneWords + run.numBlocks;
         }
     }
 
 private:
     __aicore__ inline Run ReadRun(uint64_t word) {
         Run run;
-        run.planes = table_.GetValue(word);
-        run.numPlanes = table_.GetValue(word + 1);
-        run.blockBytes = table_.GetValue(word + 2);
-        run.packed = table_.GetValue(word + 3);
-        run.begin = table_.GetValue(word + 4);
-        run.bytes = table_.GetValue(word + 5);
-        run.numBlocks = table_.GetValue(word + 6);
+        run.blockBytes = table_.GetValue(word);
+        run.packed = table_.GetValue(word + 1);
+        run.begin = table_.GetValue(word + 2);
+        run.bytes = table_.GetValue(word + 3);
+        run.numPlanes = table_.GetValue(word + 4);
+        run.numBlocks = table_.GetValue(word + 5);
         return run;
     }
 
-    __aicore__ inline Plane ReadPlane(uint64_t index) {
-        const uint64_t word = index * kPlaneWords;
+    __aicore__ inline Plane ReadPlane(uint64_t word) {
         Plane plane;
-        plane.offset = planes_.GetValue(word);
-        plane.base = planes_.GetValue(word + 1);
-        plane.rowBytes = planes_.GetValue(word + 2);
-        plane.rowStride = planes_.GetValue(word + 3);
-        plane.rowsPerBlock = planes_.GetValue(word + 4);
+        plane.offset = table_.GetValue(word);
+        plane.base = table_.GetValue(word + 1);
+        plane.rowBytes = table_.GetValue(word + 2);
+        plane.rowStride = table_.GetValue(word + 3);
+        plane.rowsPerBlock = table_.GetValue(word + 4);
         return plane;
     }
 
     // The plane that holds byte `offset` of a packed block.
-    __aicore__ inline uint64_t FindPlane(uint64_t numPlanes, uint64_t offset) {
+    __aicore__ inline uint64_t FindPlane(uint64_t planesWord, uint64_t numPlanes, uint64_t offset) {
         uint64_t low = 0;
         uint64_t high = numPlanes;
         while (high - low > 1) {
             const uint64_t middle = (low + high) / 2;
-            if (planes_.GetValue(middle * kPlaneWords) <= offset) {
+            if (table_.GetValue(planesWord + middle * kPlaneWords) <= offset) {
                 low = middle;
             } else {
                 high = middle;
@@ -109,15 +107,16 @@ private:
         return low;
     }
 
-    // Copies `bytes` of a run, from `skip` bytes into it. Its block ids start at `idWord`.
-    __aicore__ inline void CopyRun(const Run& run, uint64_t idWord, uint64_t skip, uint64_t bytes) {
-        planes_.SetGlobalBuffer(reinterpret_cast<__gm__ uint64_t*>(run.planes));
-        idWord += (run.begin + skip) / run.blockBytes;
+    // Copies `bytes` of a run, from `skip` bytes into it. Its planes start at `planesWord`.
+    __aicore__ inline void CopyRun(const Run& run, uint64_t planesWord, uint64_t skip,
+                                   uint64_t bytes) {
+        uint64_t idWord =
+            planesWord + run.numPlanes * kPlaneWords + (run.begin + skip) / run.blockBytes;
         uint64_t offset = (run.begin + skip) % run.blockBytes;
-        uint64_t index = FindPlane(run.numPlanes, offset);
+        uint64_t index = FindPlane(planesWord, run.numPlanes, offset);
         uint64_t packed = run.packed + skip;
         while (bytes > 0) {
-            const Plane plane = ReadPlane(index);
+            const Plane plane = ReadPlane(planesWord + index * kPlaneWords);
             const uint64_t planeBytes = plane.rowsPerBlock * plane.rowBytes;
             const uint64_t step = Least(bytes, plane.offset + planeBytes - offset);
             const uint64_t firstRow = table_.GetValue(idWord) * plane.rowsPerBlock;
@@ -179,7 +178,6 @@ private:
 
     TQueBind<TPosition::VECIN, TPosition::VECOUT, 1> tiles_;
     GlobalTensor<uint64_t> table_;
-    GlobalTensor<uint64_t> planes_;
     bool toCache_;
 };
 

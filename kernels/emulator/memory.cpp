@@ -20,6 +20,7 @@ struct Known {
     Range range;
     int64_t declarations = 1;
     uint64_t mapped = 0;
+    bool foreign = false;  // registered by the switch `already_registered`
 };
 using Map = std::map<uint64_t, Known>;
 Map& byHostAddress = *new Map;
@@ -35,6 +36,20 @@ const Known* Containing(const Map& map, uint64_t address) {
     }
     const Known& known = std::prev(after)->second;
     return known.range.Holds(address, 1) ? &known : nullptr;
+}
+
+// Nobody unregisters foreign ranges, so they last until their addresses are used again.
+void DropForeign(uint64_t start, uint64_t end) {
+    const Known* before = Containing(byHostAddress, start);
+    auto entry = byHostAddress.lower_bound(before ? before->range.start : start);
+    while (entry != byHostAddress.end() && entry->first < end) {
+        if (entry->second.foreign) {
+            byMappedAddress.erase(entry->second.mapped);
+            entry = byHostAddress.erase(entry);
+        } else {
+            ++entry;
+        }
+    }
 }
 
 void CheckDeviceSide(int32_t device, const void* address, uint64_t bytes) {
@@ -104,6 +119,7 @@ uint64_t Register(void* host, uint64_t bytes) {
             "the driver refused to register this memory");
 
     std::lock_guard lock(mutex);
+    DropForeign(start, start + bytes);
     Require(!Containing(byHostAddress, start) &&
                 byHostAddress.lower_bound(start) == byHostAddress.lower_bound(start + bytes),
             ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "this memory is already registered");
@@ -112,12 +128,12 @@ uint64_t Register(void* host, uint64_t bytes) {
             ACL_ERROR_RT_MEMORY_ALLOCATION, "no more memory can be locked");
     const uint64_t mapped = nextMappedAddress;
     nextMappedAddress += (bytes / kMappedGap + 2) * kMappedGap;
-    byHostAddress[start] = {{start, start + bytes, start, EMU_REGISTERED, -1}, 1, mapped};
+    const bool foreign = values.already_registered;
+    byHostAddress[start] = {{start, start + bytes, start, EMU_REGISTERED, -1}, 1, mapped, foreign};
     byMappedAddress[mapped] = {{mapped, mapped + bytes, start, EMU_REGISTERED, -1}};
+    Require(!foreign, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "this memory is already registered");
     values.registered_bytes += bytes;
     ++values.registrations;
-    Require(!values.already_registered, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED,
-            "this memory is already registered");
     return mapped;
 }
 
@@ -144,6 +160,7 @@ void emu_declare(void* start, uint64_t bytes, int32_t device) {
     const uint64_t at = Number(start);
     const Range range{at, at + bytes, at, device < 0 ? EMU_PINNED : EMU_DEVICE, device};
     std::lock_guard lock(mutex);
+    DropForeign(range.start, range.end);
     auto [entry, fresh] = byHostAddress.try_emplace(at, Known{range});
     if (!fresh) {
         entry->second.range.end = std::max(entry->second.range.end, range.end);
@@ -212,7 +229,7 @@ aclError aclrtHostUnregister(void* host) {
         RequireNoCapture();
         std::lock_guard lock(mutex);
         auto entry = byHostAddress.find(Number(host));
-        Require(entry != byHostAddress.end() && entry->second.mapped,
+        Require(entry != byHostAddress.end() && entry->second.mapped && !entry->second.foreign,
                 ACL_ERROR_HOST_MEMORY_NOT_REGISTERED, "not registered");
         values.registered_bytes -= entry->second.range.end - entry->second.range.start;
         byMappedAddress.erase(entry->second.mapped);

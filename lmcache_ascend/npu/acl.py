@@ -1,0 +1,166 @@
+"""The few calls of Ascend's ACL runtime that torch_npu does not offer."""
+
+import contextlib
+import ctypes
+import functools
+import re
+from ctypes import POINTER, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+
+_REGISTER_MAPPED = 0
+_MAPPED_AND_PINNED = 0x2 | 0x10000000
+_CAPTURE_MODE_RELAXED = 2
+_ALREADY_REGISTERED = 507910
+
+MEANINGS = {
+    107000: "invalid argument",
+    107001: "no such device",
+    107002: "the thread has no device",
+    107003: "the stream belongs to another device",
+    107008: "misaligned address",
+    107022: "the device's tasks were aborted",
+    107027: "the stream is being captured into a graph",
+    107030: "not allowed while a graph is being captured",
+    207000: "not supported by this driver or chip",
+    207001: "out of memory",
+    207006: "no permission",
+    207007: "out of events",
+    207008: "out of streams",
+    207018: "out of device memory",
+    507000: "internal error in the runtime",
+    507002: "the stream's queue is full",
+    507010: "the device has stopped answering",
+    507013: "DMA error",
+    507014: "AI core timeout",
+    507015: "AI core fault",
+    507018: "AI CPU fault",
+    507034: "vector core timeout",
+    507035: "vector core fault, typically a bad address",
+    507053: "device memory error",
+    507054: "uncorrectable ECC error in device memory",
+    507899: "driver error",
+    507910: "the memory is already registered",
+    507911: "the memory is not registered",
+}
+
+# The last three are missing from older CANN releases.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "aclrtGetDevice": (POINTER(c_int32),),
+    "aclrtMemcpyAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_int32, c_void_p),
+    "aclrtHostRegister": (c_void_p, c_uint64, c_int32, POINTER(c_void_p)),
+    "aclrtHostUnregister": (c_void_p,),
+    "aclrtHostRegisterV2": (c_void_p, c_uint64, c_uint32),
+    "aclrtHostGetDevicePointer": (c_void_p, POINTER(c_void_p), c_uint32),
+    "aclmdlRICaptureThreadExchangeMode": (POINTER(c_int32),),
+}
+
+
+class AclError(RuntimeError):
+    def __init__(self, call: str, code: int) -> None:
+        meaning = MEANINGS.get(code, "see CANN's list of error codes")
+        detail = " ".join((_library().aclGetRecentErrMsg() or b"").decode(errors="replace").split())
+        super().__init__(f"{call} failed with ACL error {code} ({meaning}) {detail}".strip())
+        self.code = code
+
+
+class Registration(NamedTuple):
+    mapped: int  # the address for kernels; DMAs take the host's
+    ours: bool  # else somebody else registered it, and will undo that
+
+
+def describe(error: BaseException) -> str:
+    """An error's text, with the meaning of the ACL code if torch_npu has quoted one."""
+    text = str(error) or repr(error)
+    quoted = re.search(r"error code is (\d+)", text)
+    meaning = MEANINGS.get(int(quoted[1])) if quoted else None
+    return f"{meaning}: {text}" if meaning else text
+
+
+def check(call: str, status: int) -> None:
+    if status:
+        raise AclError(call, status)
+
+
+def copy_async(target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
+    status = _library().aclrtMemcpyAsync(target, nbytes, source, nbytes, kind, stream)
+    check("aclrtMemcpyAsync", status)
+
+
+def register(address: int, nbytes: int) -> Registration:
+    """Pins host memory, so that DMAs to it are asynchronous, and maps it for kernels."""
+    library = _library()
+    if hasattr(library, "aclrtHostRegisterV2"):
+        status = library.aclrtHostRegisterV2(address, nbytes, _MAPPED_AND_PINNED)
+        if status in (0, _ALREADY_REGISTERED) and (found := _mapped_address(address, nbytes)):
+            return Registration(found, ours=status == 0)
+        if status == 0:
+            unregister(address)
+        library.aclGetRecentErrMsg()  # reading clears it, or it would turn up in a later error
+    mapped = c_void_p()
+    status = library.aclrtHostRegister(address, nbytes, _REGISTER_MAPPED, mapped)
+    check("aclrtHostRegister", status)
+    return Registration(mapped.value or 0, ours=True)
+
+
+def unregister(address: int) -> None:
+    check("aclrtHostUnregister", _library().aclrtHostUnregister(address))
+
+
+class OnDevice:
+    """While entered, the calling thread uses this device, even if a graph is being captured.
+
+    A capture forbids every thread to allocate, register or query, unless the thread declares that
+    it has no part in the graph.
+    """
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._previous = c_int32(index)
+        self._mode = c_int32(_CAPTURE_MODE_RELAXED)
+
+    def __enter__(self) -> None:
+        has_device = _library().aclrtGetDevice(self._previous) == 0
+        if not has_device:
+            _library().aclGetRecentErrMsg()
+            self._previous.value = self._index
+        if not has_device or self._previous.value != self._index:
+            self._set_device(self._index)
+        self._exchange_capture_mode()
+
+    def __exit__(self, *exception: object) -> None:
+        self._exchange_capture_mode()
+        if self._previous.value != self._index:
+            self._set_device(self._previous.value)
+
+    def _set_device(self, index: int) -> None:
+        # If this fails so do the calls after it, whose callers know what a failure spoils.
+        with contextlib.suppress(RuntimeError):
+            torch.npu.set_device(index)
+
+    def _exchange_capture_mode(self) -> None:
+        # A runtime that lacks the call, or refuses it, cannot capture graphs either.
+        if exchange := getattr(_library(), "aclmdlRICaptureThreadExchangeMode", None):
+            exchange(self._mode)
+
+
+def _mapped_address(address: int, nbytes: int) -> int | None:
+    """Where the range is mapped, if it is mapped in one piece."""
+    first, last = c_void_p(), c_void_p()
+    find = _library().aclrtHostGetDevicePointer
+    if find(address, first, 0) or find(address + nbytes - 1, last, 0) or not first.value:
+        return None
+    return first.value if last.value == first.value + nbytes - 1 else None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("libascendcl.so")  # torch_npu has loaded it
+    library.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    for name, arguments in SIGNATURES.items():
+        if hasattr(library, name):
+            getattr(library, name).argtypes = arguments
+    return library
