@@ -258,3 +258,12 @@ aclError aclrtMemcpyAsync(void* target, size_t capacity, const void* source, siz
         }
     });
 }
+
+aclError emu_memcpy_batch(void* const* targets, const void* const* sources, const uint64_t* bytes,
+                          uint64_t count, aclrtMemcpyKind kind, aclrtStream stream) {
+    aclError status = ACL_SUCCESS;
+    for (uint64_t i = 0; i < count && status == ACL_SUCCESS; ++i) {
+        status = aclrtMemcpyAsync(targets[i], bytes[i], sources[i], bytes[i], kind, stream);
+    }
+    return status;
+}

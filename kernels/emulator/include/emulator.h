@@ -1,5 +1,5 @@
 // Controls the emulated device. Everything else goes through the ACL calls of acl/acl.h.
-// None of these needs a device on the calling thread, and none is refused during a capture.
+// Only emu_memcpy_batch needs a device on the calling thread. None is refused during a capture.
 #pragma once
 
 #include "acl/acl.h"
@@ -23,6 +23,10 @@ void emu_drain(aclrtStream stream);
 
 // Counts copies made by a callback as `copies` DMAs that move `bytes` in all.
 void emu_count_copies(aclrtMemcpyKind kind, uint64_t copies, uint64_t bytes);
+
+// aclrtMemcpyAsync for each entry, up to the first error: all that a batched copy is on an A2 or A3.
+aclError emu_memcpy_batch(void* const* targets, const void* const* sources, const uint64_t* bytes,
+                          uint64_t count, aclrtMemcpyKind kind, aclrtStream stream);
 
 // Switches and counters, by the names in state.h. Both return 0 if there is no such name.
 int32_t emu_get(const char* name, int64_t* value);
