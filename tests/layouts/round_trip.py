@@ -1,0 +1,79 @@
+"""Moves blocks out and into other block ids, and compares all memory with what torch expects."""
+
+import os
+import random
+import time
+
+import torch
+
+from lmcache_ascend.npu import probe
+from lmcache_ascend.npu.connector import Copy, NpuConnector
+
+BLOCKS_MOVED = 2  # of each group
+BUFFER_BYTES = 1 << 20
+
+
+def members(value):
+    if isinstance(value, tuple | list):
+        return [tensor for member in value for tensor in members(member)]
+    if value.dim() > 3 and len(value) == 2:
+        return list(value)
+    return [value] if value.numel() else []
+
+
+def check_round_trip(groups, views, num_blocks):
+    """`views` has, for each group, every tensor with the rows that one block takes in it."""
+    memories = {}
+    for tensor, _ in (view for group in views.values() for view in group):
+        storage = tensor.untyped_storage()
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        memories[storage.data_ptr()] = whole
+    before = {at: _position_code(len(memories[at]), n) for n, at in enumerate(memories)}
+    after = {at: memory.clone() for at, memory in before.items()}
+    ids = iter([num_blocks - 1, *random.Random(0).sample(range(1, num_blocks - 1), num_blocks - 2)])
+    saves, loads, size = [], [], 0
+    for index, group in groups.items():
+        targets, sources = ([next(ids) for _ in range(BLOCKS_MOVED)] for _ in range(2))
+        saves.append(Copy(index, sources, size))
+        loads.append(Copy(index, targets, size))
+        size += BLOCKS_MOVED * group.block_bytes
+        for tensor, rows in views[index]:
+            mirror = _bytes_like(tensor, after[tensor.untyped_storage().data_ptr()])
+            for source, target in zip(sources, targets, strict=True):
+                mirror.narrow(0, target * rows, rows).copy_(mirror.narrow(0, source * rows, rows))
+    assert any(not torch.equal(before[at], after[at]) for at in memories)
+
+    for route, copier in probe.candidates():
+        for at, memory in memories.items():
+            memory.copy_(before[at])
+        _move(NpuConnector(groups, route, copier, buffer_bytes=BUFFER_BYTES), saves, loads, size)
+        for at, memory in memories.items():
+            assert torch.equal(memory.cpu(), after[at]), f"{route} route, {copier} copier"
+
+
+def _position_code(size, memory_index):
+    """No four bytes of a memory are the same as any other four."""
+    words = torch.arange(size // 4 + 1, dtype=torch.int32).add_(memory_index << 26)
+    return words.mul_(0x3779B1).view(torch.uint8)[:size]
+
+
+def _bytes_like(tensor, memory):
+    item = tensor.element_size()
+    strides = [stride * item for stride in tensor.stride()]
+    return memory.as_strided((*tensor.shape, item), (*strides, 1), tensor.storage_offset() * item)
+
+
+def _move(connector, saves, loads, size):
+    fd = os.memfd_create("pool")
+    try:
+        os.ftruncate(fd, size := -(-size // 4096) * 4096)
+        pool = connector.map_pool(fd, size)
+        assert pool.wait_for_registration(60)
+        for start, copies in ((connector.save, saves), (connector.load, loads)):
+            transfer, deadline = start(pool, copies, connector.mark()), time.monotonic() + 120
+            while not transfer.poll():
+                assert time.monotonic() < deadline
+            assert transfer.error is None
+    finally:
+        connector.close()
+        os.close(fd)
