@@ -53,11 +53,13 @@ def install_release(release: str) -> Path:
 
 
 def test(release: str, folder: Path | None, arguments: list[str], capture: bool) -> bool:
-    environ = os.environ | {"OMP_NUM_THREADS": "1"}
+    # A package in .venv may announce a pytest plugin that the release's version of it lacks.
+    environ = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if folder is not None:
         environ["PYTHONPATH"] = str(folder)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not engine", "-p", "no:cacheprovider"]
+    command += ["-p", "pytest_timeout", "--disable-warnings"]
     names_tests = any((ROOT / argument.partition("::")[0]).exists() for argument in arguments)
     start = time.monotonic()
     result = subprocess.run(

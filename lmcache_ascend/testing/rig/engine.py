@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import numpy as np
+import torch
 from vllm import envs
 from vllm.multimodal import inputs
 from vllm.v1.core import kv_cache_utils
@@ -63,12 +64,15 @@ def start_engine(vllm_config: Any, executor: Executor, kv_cache_config: Any) -> 
                 else (kv_cache_config.num_blocks, 0, kv_cache_config)
             )
 
-    core = Core(vllm_config, lambda _: executor, True)
-    # An engine expects to have its process to itself.
-    gc.unfreeze()
-    if hasattr(envs, "disable_envs_cache"):
-        envs.disable_envs_cache()
-    return core
+    # An engine takes the process for its own: it collects and freezes the heap, and fixes the
+    # environment. Freezing first spares the collection, which takes most of a second.
+    gc.freeze()
+    try:
+        return Core(vllm_config, lambda _: executor, True)
+    finally:
+        gc.unfreeze()
+        if hasattr(envs, "disable_envs_cache"):
+            envs.disable_envs_cache()
 
 
 def allow_images(scheduler: Any) -> None:
@@ -86,7 +90,7 @@ def add_request(core: Any, request: Request, images: list[Image], **fields: Any)
             for image, where in zip(images, ranges, strict=True)
         ]
     elif images:
-        fields["mm_inputs"] = [inputs.MultiModalKwargs({}) for _ in images]
+        fields["mm_inputs"] = [inputs.MultiModalKwargs({"pixels": torch.zeros(1)}) for _ in images]
         fields["mm_hashes"] = [image.identifier for image in images]
         fields["mm_placeholders"] = ranges
     tokens = np.array(request.prompt, dtype=np.int32) if since("0.35") else list(request.prompt)
