@@ -10,11 +10,22 @@ Clients choose the ids, so that they can take a request back without waiting for
 An id that the store does not know is ignored: it may belong to the store before a restart.
 """
 
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 
 from lmcache_ascend.core.groups import Cut
+
+# Names the socket, so that releases whose messages differ run their stores side by side.
+VERSION = 1
+
+Key = Annotated[bytes, msgspec.Meta(max_length=64)]
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+
+
+class ProtocolError(ValueError):
+    """A message is malformed, too large or out of place. Its connection is closed."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -37,7 +48,7 @@ class GroupShape(Record, frozen=True):
 class Shard(Record, frozen=True):
     """A distinct slice of the cache. Ranks that hold identical bytes have equal shards."""
 
-    fingerprint: bytes  # of the layout and of which slice this is; part of each object's key
+    fingerprint: Key  # of the layout and of which slice this is; part of each object's key
     groups: tuple[GroupShape, ...]
     layout: str  # in words, for `status`
 
@@ -50,6 +61,9 @@ class Hello(Message, frozen=True):
     role: str = "kv_both"
     watch: bool = False  # send me `Changed`
     problem: str | None = None  # why this engine cannot cache, for `status`
+    # Filled in by the client, so that a store which was set up otherwise can say so.
+    pool_bytes: int = 0
+    tiers: tuple[str, ...] = ()
 
 
 class Welcome(Message, frozen=True):
@@ -74,6 +88,12 @@ class Attach(Message, frozen=True):
     shard: Shard
 
 
+class Detach(Message, frozen=True):
+    """This rank can load no more. It keeps its holds on leases, and its reservations."""
+
+    problem: str
+
+
 class Turn(Message, frozen=True):
     """This rank's place among its engine's ranks on this host that have the same shard."""
 
@@ -86,9 +106,9 @@ class Lookup(Message, frozen=True):
 
     lease: int  # unique within the engine
     ranks: tuple[int, ...]  # they hold the lease, each until it sends Release or has gone
-    first_chunk: int  # the index of keys[0]; the device holds the chunks before it
-    keys: list[bytes]
-    tier_seconds: float  # how long to wait for lower tiers before using what has arrived
+    first_chunk: Index  # the index of keys[0]; the device holds the chunks before it
+    keys: list[Key]
+    tier_seconds: Seconds  # how long to wait for lower tiers before using what has arrived
     expected: bool = False  # a prefill engine has just computed these: retry until that time
 
 
@@ -116,9 +136,10 @@ class Release(Message, frozen=True):
 
 
 class Wanted(Record, frozen=True):
-    key: bytes
-    chunk: int
+    key: Key
+    chunk: Index
     group: int
+    previous: Key = b""  # the key of the chunk before, which is then evicted after this one
 
 
 class Reserve(Message, frozen=True):
@@ -167,6 +188,54 @@ class Changed(Message, frozen=True):
 
     stored: list[bytes]
     evicted: list[bytes]
+
+
+class AskStatus(Message, frozen=True):
+    """Answered by `Status`. Like `Clear` and `StepDown`, it needs no `Hello`."""
+
+
+class Clear(Message, frozen=True):
+    """Empty host memory and the disk. Answered by `Status` when that is done."""
+
+
+class StepDown(Message, frozen=True):
+    """Asks a store that an engine started to make way for one that an operator runs."""
+
+
+class EngineStatus(Record, frozen=True):
+    engine: str
+    model: str
+    role: str
+    problem: str | None
+    ranks: list[int]
+    layouts: list[str]
+
+
+class TierStatus(Record, frozen=True):
+    name: str  # memory, disk, remote, remote2, ...
+    place: str  # in words, with no secret
+    used_bytes: int | None  # None where the tier cannot tell
+    limit_bytes: int | None
+    model_bytes: dict[str, int]  # held in memory; for a lower tier, sent to it by this store
+    problem: str | None
+
+
+class Status(Message, frozen=True):
+    pid: int
+    foreground: bool
+    uptime_seconds: float
+    notes: tuple[str, ...]
+    engines: list[EngineStatus]
+    tiers: list[TierStatus]
+    objects: int
+    leases: int  # lookups that still wait included
+    reservations: int
+    tier_jobs: int  # reads and writes of lower tiers that have not finished
+    counts: dict[str, int]  # of lookups and objects, since the store started
+    missed_lookups: dict[str, int]  # by reason
+    asked_tokens: int  # these three are the sums of the engines' reports
+    hit_tokens: dict[str, int]
+    missed_tokens: dict[str, int]
 
 
 class Channel(Protocol):

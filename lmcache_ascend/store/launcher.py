@@ -1,0 +1,52 @@
+"""Starts a store for engines that find none."""
+
+import fcntl
+import os
+import pickle
+import socket
+import subprocess
+import sys
+
+from lmcache_ascend.config import Settings
+from lmcache_ascend.store.address import Address
+
+_START_SECONDS = 60
+
+
+def connect_or_start(settings: Settings, pool_bytes: int) -> socket.socket | None:
+    """A connection to the store, or None while another process is starting it."""
+    address = Address.of(settings)
+    if connection := address.connect():
+        return connection
+    address.create()
+    # This lock only saves work, since stores settle among themselves which one stays. It is
+    # a POSIX lock because a worker that the engine forks meanwhile does not inherit those.
+    with open(address.file("start"), "a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return None
+        if connection := address.connect():
+            return connection
+        _start(settings, pool_bytes)
+    return address.connect()
+
+
+def _start(settings: Settings, pool_bytes: int) -> None:
+    """Returns once a store listens, which is well before it has imported LMCache."""
+    import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    try:
+        result = subprocess.run(
+            [sys.executable, "-m", "lmcache_ascend.store.service"],
+            input=pickle.dumps((settings, pool_bytes)),  # not as arguments: they hold secrets
+            env={**os.environ, "PYTHONPATH": import_path},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            timeout=_START_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"the store did not listen within {_START_SECONDS} s") from None
+    if result.returncode:
+        lines = result.stderr.decode(errors="replace").strip().splitlines()
+        raise OSError(lines[-1] if lines else f"the store exited with {result.returncode}")

@@ -1,0 +1,144 @@
+"""The shared pool: a preallocated memfd, so /dev/shm does not matter and nothing outlives it."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lmcache_ascend.store.host import Host
+
+_HUGE_PAGE_BYTES = 2 << 20
+_STEP_BYTES = 256 << 20
+_MAX_THREADS = 16
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
+_MPOL_INTERLEAVE = 3
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Pool:
+    """`size` bytes at `address` here, and behind `fd` for other processes.
+
+    `populate` also clears and maps every page now, which a store that reads lower tiers into the
+    pool would otherwise pay for during its first hits.
+    """
+
+    def __init__(self, wanted_bytes: int, populate: bool = False, host: Host | None = None) -> None:
+        self._host = host or Host(Path("/"))
+        self.wanted_bytes = wanted_bytes
+        self.notes: list[str] = []
+        self.size = _round_up(max(wanted_bytes, 1), mmap.PAGESIZE)
+        self.has_huge_pages = self._take_huge_pages()
+        if not self.has_huge_pages:
+            self._take_pages(populate or self._host.has_transparent_huge_pages())
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, seals)  # truncating it would SIGBUS the others
+        self.view = memoryview(self._mapping)[: self.size]
+
+    def close(self) -> None:
+        """The mapping goes with its last view, since a tier's thread may still hold one."""
+        os.close(self.fd)
+
+    def _map(self, size: int, flags: int = 0) -> None:
+        self.fd = os.memfd_create("lmcache-ascend", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+        try:
+            os.ftruncate(self.fd, size)
+            self._mapping = mmap.mmap(self.fd, size)
+        except OSError:
+            os.close(self.fd)
+            raise
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+
+    def _take_huge_pages(self) -> bool:
+        size = _round_up(self.size, _HUGE_PAGE_BYTES)
+        if self._host.free_huge_bytes() < size:
+            return False
+        try:
+            self._map(size, os.MFD_HUGETLB | os.MFD_HUGE_2MB)
+        except OSError:
+            return False
+        if self._fill(size, populate=True) < size:  # a cgroup may forbid what the host has
+            self._mapping.close()
+            os.close(self.fd)
+            return False
+        self.size = size
+        return True
+
+    def _take_pages(self, populate: bool) -> None:
+        size = min(self.size, self._host.room_for_pool() // mmap.PAGESIZE * mmap.PAGESIZE)
+        if size > 0:
+            self._map(size)
+            with contextlib.suppress(OSError):
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+            size = self._fill(size, populate, watch_memory=True)
+        if size <= 0:
+            raise MemoryError("this host or cgroup has no memory to spare for the pool")
+        if size < self.size:
+            os.ftruncate(self.fd, size)
+            self.notes.append(
+                f"the pool is {size / 2**30:.3g} GiB, not {self.size / 2**30:.3g} GiB, because "
+                "this host or cgroup has no more memory to spare: lower "
+                "LMCACHE_MAX_LOCAL_CPU_SIZE or raise the memory limit"
+            )
+        self.size = size
+
+    def _fill(self, size: int, populate: bool, watch_memory: bool = False) -> int:
+        """Backs the pool with memory from its start, and returns how far that went."""
+
+        def fill_step(start: int) -> bool:
+            # Others allocate too, so the room that there was at first may be gone.
+            if watch_memory and self._host.is_short_of_memory():
+                return False
+            return self._back(start, min(_STEP_BYTES, size - start), populate)
+
+        starts = range(0, size, _STEP_BYTES)
+        threads = min(_MAX_THREADS, os.cpu_count() or 1) if populate else 1
+        with ThreadPoolExecutor(threads, initializer=self._interleave) as executor:
+            for start, is_backed in zip(starts, executor.map(fill_step, starts), strict=True):
+                if not is_backed:
+                    executor.shutdown(cancel_futures=True)
+                    return start
+        return size
+
+    def _back(self, start: int, length: int, populate: bool) -> bool:
+        if populate:  # through ctypes, because mmap.madvise holds the GIL
+            where = ctypes.c_void_p(self.address + start), ctypes.c_size_t(length)
+            if _libc.madvise(*where, _MADV_POPULATE_WRITE) == 0:
+                return True
+            if ctypes.get_errno() != errno.EINVAL:
+                return False
+        try:
+            os.posix_fallocate(self.fd, start, length)
+        except OSError:
+            return False
+        return True
+
+    def _interleave(self) -> None:
+        """Spreads what this thread allocates over all NUMA nodes: every NPU uses all the pool."""
+        nodes = self._host.numa_nodes()
+        if len(nodes) > 1 and not set_interleave(nodes):
+            note = (
+                f"the pool is not interleaved over the {len(nodes)} NUMA nodes, because "
+                "set_mempolicy was refused: a container needs CAP_SYS_NICE for it"
+            )
+            if note not in self.notes:
+                self.notes.append(note)
+
+
+def set_interleave(nodes: list[int]) -> bool:
+    number = _SET_MEMPOLICY.get(platform.machine())
+    mask = (ctypes.c_uint64 * (max(nodes) // 64 + 1))()
+    for node in nodes:
+        mask[node // 64] |= 1 << node % 64
+    bits = ctypes.c_ulong(64 * len(mask) + 1)
+    return number is not None and _libc.syscall(number, _MPOL_INTERLEAVE, mask, bits) == 0
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -1,0 +1,111 @@
+"""A remote tier: checksums, health checks and reconnection around a connection that has none."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from lmcache_ascend.core.keys import digest
+from lmcache_ascend.store.tiers.specs import Spec, describe, hide_secrets
+from lmcache_ascend.store.tiers.tier import Item, Outcome
+
+# Connections report an error as a miss. This object is always there, so missing it tells.
+_CANARY = Item(digest(b"canary"), 0, memoryview(b"\0"))
+
+
+class Connection(Protocol):
+    """Every call ends within a deadline, and none leaves anything using the caller's memory."""
+
+    def has(self, names: Sequence[bytes]) -> list[bool]: ...
+
+    def get(self, items: Sequence[Item]) -> list[Outcome]: ...
+
+    def put(self, items: Sequence[Item]) -> None: ...
+
+    def delete(self, names: Sequence[bytes]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Remote:
+    kind = "remote"
+    read_batch_bytes = 16 << 20
+    used_bytes: int | None = None
+    limit_bytes: int | None = None
+
+    def __init__(self, spec: Spec, seconds: float) -> None:
+        self.place = describe(spec)
+        self._spec, self._seconds = spec, seconds
+        self._connection: Connection | None = None
+        self._has_tried = threading.Event()
+
+    def open(self) -> None:
+        if old := self._connection:
+            self._connection = None
+            _close_aside(old)
+        try:
+            self._connection = self._connect()
+        finally:
+            self._has_tried.set()
+        self._connection.put([_CANARY])
+
+    def has(self, names: Sequence[bytes]) -> list[bool]:
+        connection = self._connected()
+        *answers, has_canary = connection.has([*names, _CANARY.name])
+        if not has_canary:  # the server was emptied, or else this raises
+            connection.put([_CANARY])
+        return answers
+
+    def read(self, items: Sequence[Item]) -> list[Outcome]:
+        outcomes = self._connected().get(items)
+        # A value of another size reads as missing too, but unlike an evicted one it is there.
+        if missing := [i for i, outcome in enumerate(outcomes) if outcome is Outcome.MISSING]:
+            for index, has in zip(missing, self.has([items[i].name for i in missing]), strict=True):
+                if has:
+                    outcomes[index] = Outcome.DAMAGED
+        return outcomes
+
+    def write(self, items: Sequence[Item], used: Sequence[tuple[bytes, int]]) -> None:
+        present = self.has([item.name for item in items])
+        lacking = {item.name: item for item, has in zip(items, present, strict=True) if not has}
+        if lacking:
+            self._connected().put(list(lacking.values()))
+
+    def discard(self, names: Sequence[bytes]) -> None:
+        self._connected().delete(names)
+
+    def clear(self) -> None:
+        """Leaves it alone: other hosts use it too."""
+
+    def explain(self, error: BaseException) -> str:
+        text = " ".join(str(error).split()) or type(error).__name__
+        return hide_secrets(text, self._spec)[:500]
+
+    def close(self) -> None:
+        if self._connection:
+            _close_aside(self._connection).join(1.0)
+
+    def _connect(self) -> Connection:
+        if "problem" in self._spec:
+            raise ValueError(self._spec["problem"])
+        from lmcache_ascend.store.tiers.adapter import AdapterConnection
+
+        return AdapterConnection(self._spec, self._seconds)
+
+    def _connected(self) -> Connection:
+        self._has_tried.wait(self._seconds)
+        if connection := self._connection:
+            return connection
+        raise ConnectionError("not connected")
+
+
+def _close_aside(connection: Connection) -> threading.Thread:
+    """On a thread of its own, since closing waits for a server that may be frozen."""
+
+    def close() -> None:
+        with contextlib.suppress(Exception):
+            connection.close()
+
+    thread = threading.Thread(target=close, name="remote-close", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,219 @@
+"""Stand-ins for an engine's scheduler and ranks, over a real store in or out of this process."""
+
+import hashlib
+import itertools
+import mmap
+import os
+import random
+import threading
+import time
+from collections import defaultdict
+
+import msgspec
+
+from lmcache_ascend.config import Settings
+from lmcache_ascend.core.groups import Cut
+from lmcache_ascend.store import protocol as p
+from lmcache_ascend.store import wire
+from lmcache_ascend.store.client import StoreClient
+from lmcache_ascend.store.environment import prepare_for_lmcache
+from lmcache_ascend.testing.store import PATIENCE_SECONDS
+
+PAGE = 4096
+ids = itertools.count(1)
+
+
+def dense(name="dense", size=PAGE):
+    return p.Shard(name.encode(), (p.GroupShape(0, Cut(1), size),), f"layout {name}")
+
+
+def hybrid(name="hybrid", size=PAGE):
+    groups = p.GroupShape(0, Cut(1), size), p.GroupShape(1, Cut(1, 1), 2 * size)
+    return p.Shard(name.encode(), groups, f"layout {name}")
+
+
+def prompt(name, chunks):
+    return [hashlib.sha256(f"{name} {index}".encode()).digest() for index in range(chunks)]
+
+
+def content(shard, key, group, size):
+    return random.Random(shard.fingerprint + key + bytes([group])).randbytes(size)
+
+
+class Peer:
+    """One connection, which can play a scheduler, a rank or both."""
+
+    def __init__(self, channel):
+        self.channel, self.mail, self.shard = channel, [], None
+        self.rejoin()
+
+    def rejoin(self):
+        self.welcome = self.expect(p.Welcome)
+        self.pool = mmap.mmap(self.welcome.pool_fd, self.welcome.pool_bytes)
+        os.close(self.welcome.pool_fd)
+
+    def send(self, message):
+        self.channel.send(message)
+
+    def take(self, kind, timeout=0.0):
+        self.mail += self.channel.receive(timeout)
+        for message in self.mail:
+            if isinstance(message, kind):
+                self.mail.remove(message)
+                return message
+        return None
+
+    def expect(self, kind):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        message = self.take(kind)
+        while message is None:
+            assert time.monotonic() < deadline, f"no {kind.__name__} among {self.mail}"
+            message = self.take(kind, 0.05)
+        return message
+
+    def attach(self, shard, rank=0):
+        self.shard = shard
+        self.send(p.Attach(self.welcome.generation, rank, shard))
+        self.turn = self.expect(p.Turn)
+        return self
+
+    def usage(self):
+        self.send(p.Report(0, {}, {}))
+        return self.expect(p.Usage)
+
+    def reserve(self, keys, chunks=None, resume_points=None):
+        """Fills what is granted, and returns the ticket and the offsets."""
+        chunks = range(len(keys)) if chunks is None else chunks
+        resume_points = [chunks[-1]] if resume_points is None else resume_points
+        shapes = [
+            (chunk, shape)
+            for chunk in chunks
+            for shape in self.shard.groups
+            if shape.cut.tail_blocks is None or chunk in resume_points
+        ]
+        wanted = [p.Wanted(keys[c], c, s.group, keys[c - 1] if c else b"") for c, s in shapes]
+        ticket = next(ids)
+        self.send(p.Reserve(ticket, wanted))
+        offsets = self.expect(p.Reserved).offsets
+        for (chunk, shape), offset in zip(shapes, offsets, strict=True):
+            if offset >= 0:
+                data = content(self.shard, keys[chunk], shape.group, shape.object_bytes(chunk))
+                self.pool[offset : offset + len(data)] = data
+        return ticket, offsets
+
+    def save(self, keys, chunks=None, resume_points=None):
+        ticket, offsets = self.reserve(keys, chunks, resume_points)
+        self.send(p.Commit(ticket, True))
+        return offsets
+
+    def ask(self, keys, ranks=(0,), first=0, seconds=60.0, expected=False):
+        lease = next(ids)
+        self.send(p.Lookup(lease, ranks, first, keys[first:], seconds, expected))
+        return lease
+
+    def lease(self, keys, **options):
+        self.ask(keys, **options)
+        return self.expect(p.Found)
+
+    def verify(self, found, keys, first=0):
+        for shape in self.shard.groups if found.end_chunk > first else ():
+            start = first if shape.cut.tail_blocks is None else found.end_chunk - 1
+            offsets = found.offsets[self.shard.fingerprint][shape.group]
+            for chunk, offset in zip(range(start, found.end_chunk), offsets, strict=True):
+                data = content(self.shard, keys[chunk], shape.group, shape.object_bytes(chunk))
+                assert self.pool[offset : offset + len(data)] == data
+
+    def load(self, keys, **options):
+        """Looks up, checks every byte of the hit, and gives the lease back."""
+        found = self.lease(keys, **options)
+        self.verify(found, keys, options.get("first", 0))
+        self.send(p.Cancel(found.lease))
+        return found
+
+    def hit(self, keys, **options):
+        found = self.load(keys, **options)
+        return found.end_chunk, found.miss_reason
+
+    def close(self):
+        self.channel.close()
+        self.pool.close()
+
+
+def connect(settings, engine="engine", model="model", workers=1, **hello):
+    return Peer(StoreClient(settings, p.Hello(engine, model, **hello), workers))
+
+
+class LocalStore:
+    """The store's logic in this process. Its clock stands still unless it has lower tiers."""
+
+    def __init__(self, pages=64, backends=None, **settings):
+        prepare_for_lmcache()
+        from lmcache_ascend.store.store import Store
+        from lmcache_ascend.store.tiers.specs import make_backends
+
+        settings = Settings(**settings)
+        backends = make_backends(settings) if backends is None else backends
+        self._offset, self._is_timed = 0.0, bool(backends)
+        self._woken = threading.Event()
+        self.boxes = defaultdict(list)
+        self.store = Store(settings, pages * PAGE, self.now, backends, self._woken.set)
+
+    def now(self):
+        return self._offset + (time.monotonic() if self._is_timed else 0)
+
+    def advance(self, seconds):
+        self._offset += seconds
+        self.pump()
+
+    def pump(self, timeout=0.0):
+        self._woken.wait(min(timeout, 0.01))
+        self._woken.clear()
+        self.post(self.store.tick())
+
+    def post(self, mail):
+        for connection, message in mail:
+            if isinstance(message, p.Welcome):
+                message = msgspec.structs.replace(message, pool_fd=os.dup(self.store.pool.fd))
+            self.boxes[connection] += wire.decode(wire.encode([message]))
+        self.store.check_integrity()
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition(status := self.store.status()):
+            assert time.monotonic() < deadline, status
+            self.pump(0.01)
+        return status
+
+    def settle(self):
+        return self.wait_for(lambda status: not status.tier_jobs)
+
+    def connect(self, engine="engine", model="model", **hello):
+        line = Line(self)
+        line.send(p.Hello(engine, model, **hello))
+        return Peer(line)
+
+    def rank(self, shard=None, rank=0, **hello):
+        return self.connect(**hello).attach(shard or dense(), rank)
+
+    def close(self):
+        for connection in list(self.store.clients):
+            self.post(self.store.disconnect(connection))
+        status = self.store.status()
+        self.store.close()
+        assert (status.leases, status.reservations, status.engines) == (0, 0, [])
+
+
+class Line:
+    def __init__(self, local):
+        self.local = local
+
+    def send(self, message):
+        self.local.post(self.local.store.handle(self, message))
+
+    def receive(self, timeout=0.0):
+        if not self.local.boxes[self]:
+            self.local.pump(timeout)
+        return self.local.boxes.pop(self, [])
+
+    def close(self):
+        self.local.post(self.local.store.disconnect(self))
