@@ -36,6 +36,7 @@ class Executor:
         self, vllm_config: Any, workers: list[Worker], requests: Mapping[str, Request]
     ) -> None:
         parallel, drafter = vllm_config.parallel_config, vllm_config.speculative_config
+        self.vllm_config = vllm_config
         self.is_sleeping = False
         self.max_concurrent_batches = parallel.pipeline_parallel_size
         if getattr(vllm_config.scheduler_config, "async_scheduling", False):

@@ -54,7 +54,7 @@ class Rig:
         **launch: Any,
     ) -> None:
         self.hooks = Hooks()
-        self.requests: dict[str, Request] = {}  # those that the workers have not seen finish
+        self.requests: dict[str, Request] = {}  # those that the scheduler still has
         self.stats: deque[Any] = deque(maxlen=1024)  # what the API server would get of late
         self._environ = dict(environ or {})
         self._weights = weights
@@ -148,8 +148,11 @@ class Rig:
                 if output.finish_reason is not None:
                     request.finish_reason = str(output.finish_reason)
         for request_id in self.requests.keys() - self.scheduler.requests.keys():
-            request = self.requests.pop(request_id)
-            request.finish_reason = request.finish_reason or "dropped"
+            request = self.requests[request_id]
+            # A scheduler that runs ahead lets go of a request before it says why.
+            if request.finish_reason or not engine.has_work(self.core):
+                request.finish_reason = request.finish_reason or "dropped"
+                del self.requests[request_id]
         return model_ran
 
     def run(self, until: Callable[[], object] | None = None, timeout: float = 60) -> None:

@@ -1,0 +1,73 @@
+"""These tests run on whichever release is installed; scripts/test_releases.py goes through all."""
+
+import itertools
+import logging
+from contextlib import ExitStack
+
+import pytest
+
+_weights = itertools.count(1)
+
+
+def pytest_ignore_collect(config):
+    # Merely importing vLLM would use up much of the quick loop's minute.
+    return "not slow" in config.option.markexpr or config.getoption("--npu") or None
+
+
+def _running_store(tmp_path_factory):
+    from tests.releases.stores import Store
+
+    with Store(tmp_path_factory.mktemp("store")) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def store(tmp_path_factory):
+    yield from _running_store(tmp_path_factory)
+
+
+@pytest.fixture(scope="package")
+def other_store(tmp_path_factory):
+    """As on a second host."""
+    yield from _running_store(tmp_path_factory)
+
+
+@pytest.fixture
+def start(store, npu, monkeypatch):
+    """`start(scheduler, **options)` gives a rig. A test's rigs share weights, and so the cache.
+
+    Afterwards nothing may be left: no request, block, lease or reservation.
+    """
+    from lmcache_ascend.testing.rig import Rig, ours_in
+    from tests.releases.schedulers import DEFAULT
+
+    weights, rigs = next(_weights), []
+    with ExitStack() as running:
+
+        def start(scheduler=DEFAULT, **options):
+            options = scheduler.options(monkeypatch, {"weights": weights, **options})
+            options["environ"] = store.environ | options.get("environ", {})
+            rigs.append(running.enter_context(Rig(**options)))
+            return rigs[-1]
+
+        yield start
+        npu.set(patience=2, fail_copies=0)
+        for rig in rigs:
+            rig.forget()
+            assert not rig.requests
+            for connector in ours_in(rig.connector):
+                assert connector.scheduler is None or not len(connector.scheduler.tracker)
+        store.wait_until_nothing_is_held()
+
+
+@pytest.fixture
+def log():
+    """The lines that we log. vLLM's logger does not pass them on to `caplog`."""
+    lines, logger = [], logging.getLogger("vllm.lmcache_ascend")
+    handler, level = logging.Handler(), logger.level
+    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.setLevel(level)
+    logger.removeHandler(handler)

@@ -1,0 +1,150 @@
+"""What must hold under every scheduler class that the release ships."""
+
+import random
+
+import pytest
+
+from lmcache_ascend.testing.rig import FULL, STATE, WINDOW, Caches, Image, prompt
+from lmcache_ascend.testing.rig.compat import since
+from tests.releases.helpers import HIT, LONG, each, needs, next_turn, offers, warm
+from tests.releases.schedulers import ALL, BROKEN, STOCK, named, shipped
+
+pytestmark = pytest.mark.slow
+
+
+def test_every_shipped_scheduler_is_tried():
+    assert shipped() <= {scheduler.name for scheduler in ALL + BROKEN}
+
+
+@each(BROKEN)
+def test_a_scheduler_that_is_left_out_does_not_start_without_us_either(start, scheduler):
+    with pytest.raises(TypeError, match="hash_block_size"):
+        start(scheduler, connector=None)
+
+
+@each(ALL)
+def test_a_repeat_is_a_hit(start, scheduler):
+    rig = start(scheduler)
+    # From 0.22 the name Scheduler is bound to a subclass that defers to it unless enabled.
+    expected = {scheduler.name} | ({"BalanceScheduler"} if scheduler.name == "Scheduler" else set())
+    assert type(rig.scheduler).__name__ in expected
+    assert getattr(rig.scheduler, "_balance_enabled", None) in (
+        None,
+        scheduler.name == "BalanceScheduler",
+    )
+    assert rig.generate(prompt(6), 4).restored == 0
+    assert rig.generate(LONG, 4).restored == 0
+    rig.forget()
+    repeat = rig.generate(LONG, 4)
+    assert (repeat.restored, repeat.computed) == (HIT, len(LONG) - HIT + 3)
+
+    rig.forget()
+    rig.generate(LONG[:200])
+    assert rig.generate(LONG, 4).restored == HIT - 128  # the device has half of the first chunk
+
+
+@each(ALL)
+def test_a_cancel_at_any_step_leaves_nothing_behind(start, scheduler):
+    rig = warm(start(scheduler, tensor_parallel_size=2))
+    for steps in range(7):
+        requests = [rig.add(LONG, 50), rig.add(prompt(600, seed=steps + 1), 50)]
+        for _ in range(steps):
+            rig.step()
+        for request in requests:
+            rig.abort(request)
+        rig.generate(prompt(900, seed=steps + 100))  # takes the blocks that they had
+        rig.forget()
+    assert rig.generate(LONG, 2).restored == HIT
+    assert sum(rig.generate(prompt(600, seed=n)).restored for n in range(1, 8)) > 0
+
+
+def _crowd(rig, seed, count=14):
+    """Shared prefixes, long answers and cancels, in a device cache that holds few of them."""
+    chance, requests = random.Random(seed), []
+    for index in range(count):
+        tokens = prompt(chance.choice([300, 520, 780]), seed=chance.randrange(3))
+        tokens += prompt(chance.randrange(1, 120), seed=1000 * seed + index + 10)
+        requests.append(rig.add(tokens, chance.choice([1, 8, 140])))
+        for _ in range(chance.randrange(4)):
+            rig.step()
+        if chance.random() < 0.15:
+            rig.abort(chance.choice(requests))
+    rig.run()
+    return requests
+
+
+def _check_crowd(rig, scheduler):
+    requests = _crowd(rig, seed=1)
+    rig.forget()
+    requests += _crowd(rig, seed=2)
+    # RecomputeScheduler sends a victim back to the prefill engine, and does not resume it.
+    excused = {"abort", "stop"} if "Recompute" in scheduler.name else {"abort"}
+    assert not [r for r in requests if not r.answered and r.finish_reason not in excused]
+    assert sum(request.restored for request in requests) >= HIT
+    rig.forget()
+    for request in requests[-5:]:
+        rig.generate(next_turn(request))
+
+
+@each(ALL)
+def test_a_crowd_is_answered(start, scheduler):
+    _check_crowd(start(scheduler, caches=Caches(num_blocks=16, layers=1)), scheduler)
+
+
+@each(ALL)
+def test_draft_layers_are_restored(start, scheduler):
+    rig = start(scheduler, drafts=2)
+    first = rig.generate(LONG, 60)
+    rig.forget()
+    assert rig.generate(LONG, 10).restored == HIT
+    rig.forget()
+    assert rig.generate(next_turn(first), 10).restored == 1024
+
+
+@needs("0.18", "a connector for several groups")
+@each(ALL)
+def test_window_groups_are_restored(start, scheduler):
+    hybrid = {"disable_hybrid_kv_cache_manager": False}
+    rig = warm(start(scheduler, caches=Caches([FULL, WINDOW], num_blocks=32, layers=1), **hybrid))
+    assert rig.generate(LONG, 4).restored == HIT
+    _check_crowd(rig, scheduler)
+
+
+@needs("0.23", "an external hit for recurrent state")
+@each(ALL)
+def test_state_groups_are_restored(start, scheduler):
+    rig = warm(start(scheduler, caches=Caches([FULL, STATE], num_blocks=24, layers=1)))
+    assert rig.generate(LONG, 4).restored == 896
+    _check_crowd(rig, scheduler)
+
+
+@each(STOCK)
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_pipeline_stages_are_restored(start, scheduler, drafts):
+    if scheduler.is_async and not since("0.18"):
+        pytest.skip("this release cannot schedule a pipeline ahead")
+    rig = start(scheduler, tensor_parallel_size=2, pipeline_parallel_size=2, drafts=drafts)
+    assert warm(rig, max_tokens=3).generate(LONG, 4).restored == HIT
+
+
+@each(STOCK)
+def test_a_prompt_prefilled_in_pieces_is_restored(start, scheduler):
+    rig = warm(start(scheduler, max_num_batched_tokens=200))
+    assert rig.generate(LONG, 4).restored == HIT
+
+
+@needs("0.11", "images under AscendScheduler")
+@each(named("AscendScheduler"))
+def test_a_hit_over_every_image_does_not_block_the_queue(start, scheduler):
+    images = [Image("cat", 20, 200), Image("dog", 400, 200)]
+    rig = warm(start(scheduler, enable_prefix_caching=False), images=images)
+    calls = rig.hooks.record()
+    request, behind = rig.add(LONG, 2, images=images), rig.add(prompt(6), 2)
+    rig.run(timeout=20)
+    assert request.answered and behind.answered
+    assert offers(calls)[0] == (512, False)  # the last image ends at 600
+
+
+def test_a_hit_may_cover_every_image_elsewhere(start):
+    images = [Image("cat", 20, 200), Image("dog", 400, 200)]
+    assert warm(start(), images=images).generate(LONG, 2, images=images).restored == HIT
