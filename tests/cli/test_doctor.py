@@ -1,0 +1,179 @@
+import argparse
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lmcache_ascend import testing
+from lmcache_ascend.cli import doctor
+from lmcache_ascend.cli.doctor import findings, host, packages, probes
+from lmcache_ascend.config import Settings
+
+
+def by_name(found):
+    return {finding.name: finding for finding in found}
+
+
+def probe(name, timeout=600, **settings):
+    options = argparse.Namespace(device=0, timeout=timeout)
+    return by_name(probes.run(name, Settings(**settings), options))
+
+
+@pytest.fixture
+def shadow(tmp_path, monkeypatch):
+    """Puts a file ahead of what is installed."""
+
+    def write(name, content=""):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+        return str(tmp_path / name)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    return write
+
+
+@pytest.fixture
+def without_probes(monkeypatch):
+    monkeypatch.setattr(probes, "run", lambda *arguments: iter(()))
+
+
+def test_the_driver_and_cann_versions_are_read(shadow, tmp_path, monkeypatch):
+    shadow("driver.info", "Version=25.2.0\nascendhal_version=7.35\n")
+    shadow("cann/aarch64-linux/ascend_toolkit_install.info", "package_name=x\nversion=8.5.1\n")
+    monkeypatch.setattr(host, "DRIVER_VERSION_FILE", tmp_path / "driver.info")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "cann"))
+    found = by_name(host.machine())
+    assert (found["driver"].detail, found["CANN"].detail) == ("25.2.0", f"8.5.1 in {tmp_path}/cann")
+
+
+def test_a_pool_that_does_not_fit_is_a_warning():
+    assert by_name(host.memory(Settings(max_local_cpu_size=1e6)))["room for a pool"].cure
+    assert not by_name(host.memory(Settings(max_local_cpu_size=0.01)))["room for a pool"].cure
+
+
+def test_the_last_errors_come_from_the_newest_log_that_has_any(shadow, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_PROCESS_LOG_PATH", str(tmp_path))
+    logs = ["[ERROR] old\n", "".join(f"[ERROR] {n}\n[INFO] x\n" for n in range(9)), "[INFO] new\n"]
+    for age, content in enumerate(logs):
+        os.utime(shadow(f"debug/plog/plog-{age}_1.log", content), (age, age))
+    (found,) = host.logged_errors()
+    assert found.detail.splitlines()[1:] == [f"[ERROR] {n}" for n in range(4, 9)]
+
+
+def test_versions_that_do_not_go_together(shadow):
+    assert by_name(packages.check())["versions"].level == "info"
+    requirements = "Requires-Dist: torch==2.9.0\nRequires-Dist: torch-npu==2.9.0.post1\n"
+    shadow("vllm_ascend-0.18.0.dist-info/METADATA", f"Version: 0.18.0\n{requirements}")
+    shadow("lmcache-0.4.4.dist-info/METADATA", "Version: 0.4.4\n")
+    found = by_name(packages.check())
+    wanted = [
+        line.split(" goes with ")[1].split(",")[0] for line in found["versions"].detail.split("\n")
+    ]
+    assert wanted == ["vllm 0.18.0", "torch 2.9.0", "torch-npu 2.9.0"]
+    assert found["lmcache"].level == "problem"
+    assert found["lmcache"].cure.endswith("pip install --no-deps lmcache==0.5.7.post1")
+
+
+def test_leftovers_of_the_community_plugin(shadow, tmp_path):
+    assert by_name(packages.check())["community plugin"].detail == "no leftovers"
+    library = shadow("lmcache_ascend/c_ops.cpython-311-aarch64-linux-gnu.so")
+    shadow("lmcache_ascend-0.4.4.dist-info/METADATA", "Name: lmcache-ascend\nVersion: 0.4.4\n")
+    shadow("vllm_ascend/__init__.py")
+    patched = shadow("vllm_ascend/worker/worker.py", "    from lmcache.v1.compute import x\n")
+    sys.path_importer_cache.pop(str(tmp_path), None)
+    os.utime(tmp_path, (0, 0))  # importlib remembers a folder's listing by its time
+    found = by_name(packages.check())
+    assert found["community plugin"].detail == f"{library}\nlmcache-ascend 0.4.4 in {tmp_path}"
+    assert found["patched vllm-ascend"].detail == patched
+
+
+def test_settings_are_shown_with_their_sources_and_no_secret(without_probes, monkeypatch, capsys):
+    monkeypatch.setenv("LMCACHE_REMOTE_URL", "redis://:hunter2@cache.invalid")
+    ours = {
+        "kv_connector": "LMCacheAscendConnector",
+        "kv_connector_extra_config": {"chunk_size": 64},
+    }
+    line = json.dumps({"kv_connector_extra_config": {"connectors": [{}, ours]}})
+    assert doctor.main(["--kv-transfer-config", line]) == 0
+    output = capsys.readouterr().out
+    assert "redis://***@cache.invalid (LMCACHE_REMOTE_URL)" in output
+    assert "64 (kv_connector_extra_config)" in output
+    assert "Caching will work here." in output
+
+
+@pytest.mark.parametrize(
+    ("variables", "line"),
+    [({"LMCACHE_CHUNK_SIZE": "big"}, "{}"), ({"LMCACHE_LOCAL_CPU": "false"}, "{}"), ({}, "[")],
+)
+def test_settings_that_cannot_work_fail(without_probes, monkeypatch, capsys, variables, line):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert doctor.main(["--json", "--kv-transfer-config", line]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert not report["ok"]
+    assert [row["section"] for row in report["findings"] if row["level"] == "problem"] == [
+        "Settings"
+    ]
+
+
+def test_secrets_quoted_by_other_libraries_are_hidden():
+    settings = Settings(
+        remote_url="redis://:p%40ssword@host",
+        extra_config={"aws_secret_access_key": "hunter2", "s3_region": "moon"},
+        l2_adapters=({"type": "x", "options": {"password": "sesame"}},),
+    )
+    quoted = findings.info("x", "p@ssword hunter2 sesame moon https://a:b@host/?sig=1")
+    assert findings.scrub(quoted, settings).detail == "*** *** *** moon https://***@host/?***"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("torch", "timeout", "detail"),
+    [
+        ("raise RuntimeError('no backend') from ImportError('libhccl.so')", 600, "libhccl.so"),
+        ("import os; print('last words', flush=True); os._exit(139)", 600, "139\nlast words"),
+        ("import time; time.sleep(600)", 1, "did not finish in 1 seconds"),
+    ],
+)
+def test_a_torch_that_raises_crashes_or_hangs(shadow, torch, timeout, detail):
+    shadow("torch.py", torch)
+    (found,) = probe("device", timeout).values()
+    assert found.level == "problem"
+    assert detail in found.detail
+    assert "set_env.sh" in found.cure
+
+
+@pytest.mark.slow
+@pytest.mark.fake_npu
+def test_a_host_that_refuses_registration_works_unless_a_route_is_forced(monkeypatch):
+    switches = testing.environment(refuse_register=1)["FAKE_NPU_SWITCHES"]
+    monkeypatch.setenv("FAKE_NPU_SWITCHES", switches)
+    monkeypatch.delenv("LMCACHE_ASCEND_KERNEL_LIBRARY")
+    found = probe("device")
+    assert "lmcache_ascend.npu.build" in found["kernel library"].detail
+    assert "ulimit -l" in found["staged, torch"].detail
+    assert found["engines will use"] == findings.info("engines will use", "bounce, torch")
+    forced = probe("device", route="staged")["engines will use"]
+    assert forced.level == "problem"
+    assert "LMCACHE_ASCEND_ROUTE" in forced.cure
+
+
+@pytest.mark.slow
+def test_a_healthy_host(tmp_path):
+    variables = {
+        "LMCACHE_ASCEND_STORE_DIR": str(tmp_path / "sockets"),
+        "LMCACHE_LOCAL_DISK": str(tmp_path / "disk"),
+        "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
+    }
+    command = [os.path.join(os.path.dirname(sys.executable), "lmcache-ascend"), "doctor", "--json"]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = json.loads(result.stdout)["findings"]
+    found = {row["name"]: row["detail"] for row in rows}
+    assert found["release"].endswith("is tested")
+    assert found["storage manager"] == "starts"
+    assert "byte-exact" in found[found["engines will use"]]
+    assert "byte-exact" in found["disk"]
+    assert all(row["cure"] for row in rows if row["level"] != "info")
