@@ -25,6 +25,7 @@ check: lint ## the quick loop: lint, and the tests that take no time
 	$(BIN)/pytest -q -m "not slow and not engine" $(ARGS)
 
 test: check ## every test, with real engines on the fake NPU
+	scripts/install-test-servers.sh
 	$(BIN)/pytest -q -m "slow or engine" $(ARGS)
 
 test-releases: setup ## the schedulers of older vllm-ascend releases, each in its own environment

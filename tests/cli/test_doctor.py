@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -161,6 +162,26 @@ def test_a_host_that_refuses_registration_works_unless_a_route_is_forced(monkeyp
 
 
 @pytest.mark.slow
+def test_tiers_that_do_not_work(tmp_path):
+    (tmp_path / "file").touch()
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        found = probe(
+            "store",
+            store_dir=str(tmp_path),
+            local_cpu=False,
+            local_disk=str(tmp_path / "file"),
+            max_local_disk_size=1,
+            remote_url=f"valkey://:hunter2@127.0.0.1:{closed_port.getsockname()[1]}",
+        )
+    levels = [found[name].level for name in ("storage manager", "disk", "remote", "tiers")]
+    assert levels == ["info", "warning", "warning", "problem"]
+    assert "Not a directory" in found["disk"].detail
+    assert "refused" in found["remote"].detail
+    assert "hunter2" not in str(found)
+
+
+@pytest.mark.slow
 def test_a_healthy_host(tmp_path):
     variables = {
         "LMCACHE_ASCEND_STORE_DIR": str(tmp_path / "sockets"),
@@ -176,4 +197,5 @@ def test_a_healthy_host(tmp_path):
     assert found["storage manager"] == "starts"
     assert "byte-exact" in found[found["engines will use"]]
     assert "byte-exact" in found["disk"]
+    assert not list(tmp_path.rglob("*.kv"))
     assert all(row["cure"] for row in rows if row["level"] != "info")

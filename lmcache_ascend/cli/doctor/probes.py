@@ -133,9 +133,8 @@ def _device(settings: Settings, device_index: int) -> Iterator[Finding]:
 
 
 def _store(settings: Settings, device_index: int) -> Iterator[Finding]:
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # as in the store's own process
-    os.environ["LMCACHE_TRACK_USAGE"] = "false"
     from lmcache_ascend.store.address import Address
+    from lmcache_ascend.store.environment import prepare_for_lmcache
 
     try:
         address = Address.of(settings)
@@ -149,6 +148,7 @@ def _store(settings: Settings, device_index: int) -> Iterator[Finding]:
         yield info("storage manager", "not tried, without the right lmcache")
         return
     try:
+        prepare_for_lmcache()
         from lmcache_ascend.store.manager import Manager
         from lmcache_ascend.store.pool import Pool
 
@@ -157,6 +157,9 @@ def _store(settings: Settings, device_index: int) -> Iterator[Finding]:
         yield problem("storage manager", f"it does not start: {describe(error)}", _BROKEN_LMCACHE)
         return
     yield info("storage manager", "starts")
+    from lmcache_ascend.cli.doctor import tiers
+
+    yield from tiers.check(settings)
 
 
 _BROKEN_LMCACHE = "Install any module that is named as missing, or else run: " + pip_command(
