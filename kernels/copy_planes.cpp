@@ -5,7 +5,8 @@
 // core takes an equal stretch of that, so that the load is even whatever the shape of the rows.
 #include "kernel_operator.h"
 
-namespace {
+// Named, so that our names hide any that a release of CANN adds.
+namespace lmcache_ascend {
 
 using namespace AscendC;
 
@@ -181,17 +182,21 @@ private:
     bool toCache_;
 };
 
-}  // namespace
+__aicore__ inline void CopyPlanes(GM_ADDR table, uint64_t totalBytes, bool toCache) {
+    const uint64_t cores = static_cast<uint64_t>(GetBlockNum());
+    const uint64_t share = RoundUp((totalBytes + cores - 1) / cores, kShareAlignment);
+    const uint64_t first = static_cast<uint64_t>(GetBlockIdx()) * share;
+
+    TPipe pipe;
+    Copier copier;
+    copier.Init(pipe, table, toCache);
+    copier.CopyShare(first, Least(first + share, totalBytes));
+}
+
+}  // namespace lmcache_ascend
 
 // CANN's stub generator splits this signature on spaces, so every type in it is one word.
-extern "C" __global__ __aicore__ void copy_planes(GM_ADDR table, uint64_t totalBytes, uint32_t toCache) {
+extern "C" __global__ __aicore__ void copy_planes(GM_ADDR table, uint64_t bytes, uint32_t toCache) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-    const uint64_t cores = static_cast<uint64_t>(AscendC::GetBlockNum());
-    const uint64_t share = RoundUp((totalBytes + cores - 1) / cores, kShareAlignment);
-    const uint64_t first = static_cast<uint64_t>(AscendC::GetBlockIdx()) * share;
-
-    AscendC::TPipe pipe;
-    Copier copier;
-    copier.Init(pipe, table, toCache != 0);
-    copier.CopyShare(first, Least(first + share, totalBytes));
+    lmcache_ascend::CopyPlanes(table, bytes, toCache != 0);
 }

@@ -131,7 +131,7 @@ uint64_t Register(void* host, uint64_t bytes) {
     const bool foreign = values.already_registered;
     byHostAddress[start] = {{start, start + bytes, start, EMU_REGISTERED, -1}, 1, mapped, foreign};
     byMappedAddress[mapped] = {{mapped, mapped + bytes, start, EMU_REGISTERED, -1}};
-    Require(!foreign, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "this memory is already registered");
+    Require(!foreign, ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "somebody else has registered it");
     values.registered_bytes += bytes;
     ++values.registrations;
     return mapped;

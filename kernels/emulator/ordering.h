@@ -67,7 +67,8 @@ public:
         for (uint64_t unit = start / kUbUnit; unit < end; ++unit) {
             Clock& last = touched_[unit];
             if (pipe == kCopyIn) {
-                Rule(Follows(pipe, kCopyOut, last[kCopyOut]) && Follows(pipe, kScalar, last[kScalar]),
+                Rule(Follows(pipe, kCopyOut, last[kCopyOut]) &&
+                         Follows(pipe, kScalar, last[kScalar]),
                      "a copy into the Unified Buffer is not ordered after earlier reads");
                 Rule(Follows(pipe, kCopyIn, last[kCopyIn]),
                      "unordered copies into the Unified Buffer overlap");

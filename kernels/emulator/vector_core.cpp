@@ -176,7 +176,7 @@ Local Allocate(uint32_t id) {
             return {candidate, 0};
         }
     }
-    throw Error{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, "AllocTensor with no free buffer never returns"};
+    throw Error{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, "AllocTensor with no free buffer hangs"};
 }
 
 void Enqueue(uint32_t id, Local tensor) {
@@ -256,8 +256,8 @@ void InvalidateCache() { running->cacheInvalidated = true; }
 
 void SetFlag(Pipe from, Pipe to, int id) {
     Rule(0 <= id && id < 8, "an event id must be 0 to 7");
-    const bool fresh = running->flags.try_emplace({from, to, id}, running->pipes.Signal(from)).second;
-    Rule(fresh, "a SetFlag has no WaitFlag");
+    const Clock signal = running->pipes.Signal(from);
+    Rule(running->flags.try_emplace({from, to, id}, signal).second, "a SetFlag has no WaitFlag");
 }
 
 void WaitFlag(Pipe from, Pipe to, int id) {

@@ -19,6 +19,9 @@ from lmcache_ascend.npu.pool import Pool
 from lmcache_ascend.npu.slot import Event, Slot
 
 SLOTS_PER_LANE = 2
+# After one error the rest of the work may still run. An event that gives nothing but errors is on a
+# stream that has stopped, and will never be reached.
+_ERRORS_OF_A_STOPPED_STREAM = 16
 
 
 class Copier(Protocol):
@@ -62,6 +65,7 @@ class _Flight:
     transfer: Transfer
     events: list[Event]
     bounced: tuple[Slot, Batch] | None = None
+    errors: int = 0
 
 
 class Lane:
@@ -192,9 +196,11 @@ class Lane:
                     return False
                 flight.events[-1].synchronize()  # returns at once, but only it reports faults
             except Exception as error:
-                # The stream has stopped here. The runtime does not say whose work was at fault.
-                for other in self._flights:
+                for other in self._flights:  # the runtime does not say whose work was at fault
                     other.transfer.fail(acl.describe(error))
+                flight.errors += 1
+                if flight.errors < _ERRORS_OF_A_STOPPED_STREAM:
+                    return False
             flight.events.pop()
         return True
 

@@ -41,3 +41,5 @@ class Slot:
         self._handle = None
         with torch.inference_mode(), torch.npu.stream(self.stream):
             yield
+        # An error in submitting them surfaces here, and not in some other transfer's call.
+        self._handle = self.stream.npu_stream

@@ -24,7 +24,7 @@ void emu_drain(aclrtStream stream);
 // Counts copies made by a callback as `copies` DMAs that move `bytes` in all.
 void emu_count_copies(aclrtMemcpyKind kind, uint64_t copies, uint64_t bytes);
 
-// aclrtMemcpyAsync for each entry, up to the first error: all that a batched copy is on an A2 or A3.
+// aclrtMemcpyAsync for each entry, up to the first error: a batched copy on an A2 or A3.
 aclError emu_memcpy_batch(void* const* targets, const void* const* sources, const uint64_t* bytes,
                           uint64_t count, aclrtMemcpyKind kind, aclrtStream stream);
 

@@ -1,0 +1,42 @@
+import contextlib
+import logging
+
+import pytest
+
+from lmcache_ascend.log import get_logger
+
+
+@pytest.fixture
+def bench(npu):
+    """`bench(route, copier, ...)` gives a `Bench` with small buffers, which ends with the test."""
+    from tests.npu.bench import PAGE, Bench, interleaved
+
+    def make(route="auto", copier="auto", layout=None, num_blocks=64, mapped=True, **options):
+        options = {"pool_bytes": 128 << 10, "buffer_bytes": 8192, **options}
+        options.setdefault("segment_bytes", max(PAGE, 32 << 10))
+        layout = layout or interleaved()
+        made = Bench(npu.device, layout, num_blocks, route=route, copier=copier, **options)
+        benches.callback(made.close)
+        return made.map_pool() if mapped else made
+
+    if npu.is_fake:
+        npu.set(strict=1)
+    with contextlib.ExitStack() as benches:
+        yield make
+        if npu.is_fake:
+            npu.set(hold_register=0, patience=0)
+    if npu.is_fake:
+        assert npu.counters()["registered_bytes"] == 0
+
+
+@pytest.fixture
+def logged():
+    """The lines that the copy path logs. vLLM's logger, above ours, may hide them from caplog."""
+    lines, logger = [], get_logger("lmcache_ascend.npu")
+    handler, level = logging.Handler(), logger.level
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.removeHandler(handler)
+    logger.setLevel(level)
