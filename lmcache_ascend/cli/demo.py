@@ -69,9 +69,7 @@ def _run(model: str | None, folder: Path) -> bool:
     load_settings()
     is_real = simulation.has_real_torch_npu()
     if is_real and not _npu_is_available():
-        print(
-            "torch_npu is installed but finds no NPU. Run: lmcache-ascend doctor", file=sys.stderr
-        )
+        print("torch_npu finds no NPU. Run: lmcache-ascend doctor", file=sys.stderr)
         return False
     print("Running on a real NPU." if is_real else "No NPU here, so running on the fake NPU.")
     if not is_real:

@@ -88,6 +88,8 @@ class SchedulerSide:
         if tokens is None:
             return None if self._capabilities.defers_lookup else 0
         self._local_tokens[request_id] = local_tokens
+        if tokens < self._setup.settings.min_retrieve_tokens:
+            return 0
         if self._has_snapshots:
             self._ask_for_snapshot(request, local_tokens + tokens)
         return tokens
@@ -173,12 +175,15 @@ class SchedulerSide:
         settings, is_consumer = self._setup.settings, self._setup.role == "kv_consumer"
         if self._root is None:
             inputs = Inputs(limit=0)
-        elif not settings.save_decode_cache and inputs.limit is None:
-            inputs = Inputs(inputs.head, inputs.items, limit=request.num_prompt_tokens)
+        elif not settings.save_decode_cache:
+            limit = request.num_prompt_tokens
+            if inputs.limit is None or inputs.limit > limit:
+                inputs = Inputs(inputs.head, inputs.items, limit)
+        saves = not settings.force_skip_save and (settings.consumer_saves or not is_consumer)
         return Subject(
             request._all_token_ids,  # the public view of it cannot be read without copying
             KeyChain(self._root or b"", inputs, self._chunking.tokens, self._lookahead_tokens),
-            saves=(settings.consumer_saves or not is_consumer) and not identity.skips_save(request),
+            saves=saves and not identity.skips_save(request),
             hit_limit=self._hit_limit(request, inputs),
             # Unless a transfer connector is about to bring it.
             expected=is_consumer and not identity.comes_from_prefill(request),

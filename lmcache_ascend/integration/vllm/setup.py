@@ -57,6 +57,8 @@ class Setup:
         self.may_sleep = bool(vllm_config.model_config.enable_sleep_mode)
 
     def log_once(self) -> None:
+        for note in self.settings.notes:
+            logger.warning("%s", note)
         capabilities = self.capabilities
         logger.info(
             "Caching KV on %s%s, with %s loads. The shortest possible hit is %d tokens.",
