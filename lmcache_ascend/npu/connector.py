@@ -17,6 +17,8 @@ __all__ = ["Copy", "CopyPathError", "Event", "NpuConnector", "Pool", "Transfer"]
 
 logger = get_logger(__name__)
 
+_SMALLEST_BUFFER_BYTES = 1 << 20  # a buffer need not be larger than the whole cache
+
 
 class CopyPathError(Exception):
     """No route and copier that the settings allow works. The message says why for each."""
@@ -45,6 +47,8 @@ class NpuConnector:
         self._pools: list[Pool] = []
         allowed = _allowed(route, copier)
         most_planes = max(probe.SCRATCH_PLANES, *(len(group.planes) for group in groups.values()))
+        cache_bytes = sum(n * groups[name].block_bytes for name, n in self._num_blocks.items())
+        buffer_bytes = min(buffer_bytes, max(cache_bytes, _SMALLEST_BUFFER_BYTES))
         try:
             with acl.OnDevice(self._device.index):
                 mover = Mover(self._device, most_planes, buffer_bytes)

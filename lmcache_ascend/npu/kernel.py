@@ -69,7 +69,7 @@ class KernelCopier:
         words = MAX_RUNS * (_RUN_WORDS + most_planes * _PLANE_WORDS) + MAX_BLOCK_IDS
         self._device_tables = torch.empty(len(slots), words, dtype=torch.int64, device=device)
         self._table_of = {
-            slot: self._device_tables.data_ptr() + index * words * _WORD_BYTES
+            slot.buffer_address: self._device_tables.data_ptr() + index * words * _WORD_BYTES
             for index, slot in enumerate(slots)
         }
         self._host_tables = _PinnedTables(words * _WORD_BYTES)
@@ -95,7 +95,7 @@ class KernelCopier:
         status = self._launch(
             slot.handle,
             self._cores,
-            self._table_of[slot],
+            self._table_of[slot.buffer_address],
             self._host_tables.add(table, owner),
             len(table) * _WORD_BYTES,
             batch.nbytes,

@@ -65,5 +65,10 @@ class Mover:
             while not lane.is_idle and time.monotonic() < deadline:
                 lane.advance()
                 time.sleep(0.001)
-        if not (self.saves.is_idle and self.loads.is_idle):
+        if self.saves.is_idle and self.loads.is_idle:
+            # Ended transfers still refer to their lane, and must not keep its buffers.
+            self.saves.slots.clear()
+            self.loads.slots.clear()
+            self._copiers.clear()
+        else:
             _abandoned.append(self)

@@ -1,7 +1,9 @@
 """The order of transfers among the model's work, and what becomes of them when the device fails."""
 
+import gc
 import itertools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -231,6 +233,21 @@ def test_close_finishes_what_is_queued_and_can_be_repeated(bench, route, copier)
     wait_until(lambda: threading.active_count() <= threads)
     with pytest.raises(ValueError, match="closed"):
         b.connector.mark()
+
+
+@every_way
+def test_close_frees_the_buffers_without_a_garbage_collection(bench, route, copier):
+    b = bench(route, copier)
+    lanes = b.connector._mover.saves, b.connector._mover.loads
+    slots = [weakref.ref(slot) for lane in lanes for slot in lane.slots]
+    transfer = b.save(TWO_BUFFERS)
+    gc.disable()
+    try:
+        b.connector.close()
+        assert [slot() for slot in slots] == [None] * 4
+    finally:
+        gc.enable()
+    b.check(transfer)
 
 
 @pytest.mark.fake_npu
