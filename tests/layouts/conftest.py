@@ -1,13 +1,27 @@
+import ctypes
 import gc
 import multiprocessing
 import os
+import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
+from tests.layouts.families import since
+from tests.releases.conftest import log  # noqa: F401
+from tests.releases.stores import Store
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent():
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
 
 def _import_vllm():
+    _die_with_parent()
     import lmcache_ascend.testing.rig  # noqa: F401  (the oldest releases do not import without it)
     from tests.layouts import startup
 
@@ -16,6 +30,7 @@ def _import_vllm():
 
 
 def _answer(pipe, folder, function, args):
+    _die_with_parent()
     os.chdir(folder)
     try:
         pipe.send((None, function(*args)))
@@ -57,3 +72,27 @@ def in_child(template_process, tmp_path_factory):
         return result
 
     return call
+
+
+@pytest.fixture(scope="package")
+def store(tmp_path_factory):
+    with Store(tmp_path_factory.mktemp("store")) as running:
+        yield running
+
+
+@pytest.fixture
+def start(store, npu):
+    """`start(**options)` gives a rig on an empty store, which afterwards must hold nothing."""
+    from lmcache_ascend.testing.rig import Rig
+
+    store.clear()
+    with ExitStack() as running:
+
+        def start(*connector, **options):
+            if not since("0.11"):
+                options["worker_cls"] = "lmcache_ascend.integration.vllm.ascend_0_9_2.Worker"
+            return running.enter_context(Rig(*connector, environ=store.environ, **options))
+
+        yield start
+    store.wait_until_nothing_is_held()
+    gc.collect()  # a rig's caches hang in cycles

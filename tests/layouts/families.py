@@ -46,13 +46,14 @@ MLA = SMALL | EXPERTS
 MLA |= {
     "model_type": "deepseek_v3",
     "architectures": ["DeepseekV3ForCausalLM"],
-    "num_key_value_heads": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
     "q_lora_rank": 64,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
-    "first_k_dense_replace": 64,
+    "first_k_dense_replace": 1,
     "moe_layer_freq": 1,
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
@@ -131,9 +132,15 @@ COMPRESSED |= {
         "original_max_position_embeddings": 65536,
     },
 }
+COMPRESSED_FLASH = COMPRESSED | {
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+}
 _MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "self_attn.o_proj"]
 DENSE_MODULES = _MLP + [f"self_attn.{name}_proj" for name in "qkv"]
-MLA_MODULES = _MLP + [
+_EXPERTS = [f"mlp.experts.{n}" for n in range(4)] + ["mlp.shared_experts"]
+MLA_MODULES = _MLP + [f"{e}.{part}_proj" for e in _EXPERTS for part in ("gate", "up", "down")]
+MLA_MODULES += [
     f"self_attn.{name}" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 ]
 

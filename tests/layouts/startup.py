@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import importlib.util
+import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,12 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm_ascend.utils import adapt_patch
+
+from lmcache_ascend.testing.fake.imports import add_module
+
+# It edits Huawei's graph compiler, which is not here.
+_GRAPH_PATCH = "vllm_ascend.patch.worker.patch_npugraph_ex_triton"
+sys.modules[_GRAPH_PATCH] = ModuleType(_GRAPH_PATCH)
 
 if importlib.util.find_spec("vllm_ascend.worker.worker_v1"):
     from vllm_ascend.worker.worker_v1 import NPUWorker
@@ -56,7 +64,13 @@ Recorder.__abstractmethods__ = frozenset()
 
 class Worker(NPUWorker):
     def determine_available_memory(self):
+        self._block_size = self.cache_config.block_size
         return 1 << 40
+
+    def initialize_from_config(self, kv_cache_config):
+        """A worker in a process of its own would not see the engine shrink the block size."""
+        self.cache_config.block_size = self._block_size
+        super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self):
         """Reached only on the release whose runner hands nothing over."""
@@ -93,17 +107,20 @@ def import_runner():
             importlib.import_module(f"vllm_ascend.{module}")
 
 
-def _leave_out_weights():
+def _leave_out_weights_and_operators():
     DummyModelLoader.load_weights = lambda *args, **kwargs: None
     base_loader.process_weights_after_loading = lambda *args, **kwargs: None
     registry._run_in_subprocess = lambda function: function()
+    if not importlib.util.find_spec("custom_ops"):
+        add_module("custom_ops")
+    torch.distributed.ProcessGroupGloo.get_hccl_comm_name = lambda self, rank: ""
     for name in _NAMED_AT_START:
         if not hasattr(torch.ops._C_ascend, name):
             setattr(torch.ops._C_ascend, name, None)
 
 
 def allocate(family, **arguments):
-    _leave_out_weights()
+    _leave_out_weights_and_operators()
     config = engine_config(family, **arguments)
     try:
         EngineCore(config, Executor.get_class(config), False)

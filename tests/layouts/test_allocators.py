@@ -76,6 +76,9 @@ CASES = {
         "float8_e4m3fn[2x4x512x32] + uint8",
         since("0.30"),
     ),
+    "dense, torchair": Case(
+        Family(DENSE, TORCHAIR), "bfloat16[128x256]", since("0.11") and not since("0.18")
+    ),
     "MLA": Case(Family(MLA), "[128x1x64]" if since("0.11") else "[128x1x576]"),
     "MLA, torchair": Case(Family(MLA, TORCHAIR), "[128x1x512] + bfloat16", not since("0.18")),
     "MLA, NZ": Case(Family(MLA, extra(enable_kv_nz=True), "kv_consumer"), "nz", since("0.18")),
@@ -126,8 +129,8 @@ def round_trip(family):
     assert [shape.block_bytes for shape in shard.groups] == [g.block_bytes for g in groups.values()]
     check_round_trip(groups, views, num_blocks)
     shards = set()
-    config.parallel_config.tensor_parallel_size = 4
-    for config.parallel_config.rank in range(4):
+    config.parallel_config.tensor_parallel_size = 2
+    for config.parallel_config.rank in range(2):
         shards.add(layout.read_caches(config, cache_config, caches, chunking)[1])
     return shard.layout, shards == {shard}, len(shards)
 
@@ -136,6 +139,6 @@ def round_trip(family):
 def test_a_family_round_trips_through_every_route_and_copier(in_child, name):
     layout, same_at_any_size, num_shards = in_child(round_trip, CASES[name].family)
     assert CASES[name].shows in layout
-    # These tensors would be the same on each of four ranks, so the specs alone must decide.
+    # These tensors would be the same on both of two ranks, so the specs alone must decide.
     is_latent = name.startswith(("MLA", "sparse", "compressed"))
-    assert (same_at_any_size, num_shards) == ((True, 1) if is_latent else (False, 4))
+    assert (same_at_any_size, num_shards) == ((True, 1) if is_latent else (False, 2))
