@@ -2,6 +2,8 @@ BIN := .venv/bin
 
 # Without cached bytecode, every engine that a test starts takes a minute longer.
 unexport PYTHONDONTWRITEBYTECODE
+# For the tests that run CMake, on a machine that has none.
+export PATH := $(PATH):$(CURDIR)/$(BIN)
 
 .PHONY: help setup demo lint check test test-releases format dist
 .NOTPARALLEL:
