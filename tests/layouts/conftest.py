@@ -5,7 +5,7 @@ import os
 import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -14,6 +14,8 @@ from tests.releases.conftest import log  # noqa: F401
 from tests.releases.stores import Store
 
 _PR_SET_PDEATHSIG = 1
+# A busy machine must not turn hits into misses.
+_SETTINGS = {"LMCACHE_ASCEND_STRICT": "1", "LMCACHE_ASCEND_LOOKUP_TIMEOUT": "20"}
 
 
 def _die_with_parent():
@@ -75,8 +77,8 @@ def in_child(template_process, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def store(tmp_path_factory):
-    with Store(tmp_path_factory.mktemp("store")) as running:
+def store():
+    with closing(Store()) as running:
         yield running
 
 
@@ -91,8 +93,8 @@ def start(store, npu):
         def start(*connector, **options):
             if not since("0.11"):
                 options["worker_cls"] = "lmcache_ascend.integration.vllm.ascend_0_9_2.Worker"
-            return running.enter_context(Rig(*connector, environ=store.environ, **options))
+            return running.enter_context(Rig(*connector, environ=store.env | _SETTINGS, **options))
 
         yield start
-    store.wait_until_nothing_is_held()
+    store.wait_until_idle()
     gc.collect()  # a rig's caches hang in cycles

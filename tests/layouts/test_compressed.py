@@ -1,14 +1,11 @@
 """DeepSeek-V4 on the real scheduler, with the caches that the release allocates for it."""
 
-import os
-import signal
-
 import pytest
 
 from lmcache_ascend.core.groups import Group, Retention
+from lmcache_ascend.testing.store import wait_until
 from tests.layouts import blueprints
 from tests.layouts.families import COMPRESSED, COMPRESSED_FLASH, Family, since
-from tests.releases.stores import wait_until
 
 pytestmark = pytest.mark.slow
 __test__ = since("0.22")
@@ -43,7 +40,7 @@ def serve(start):
     def serve(caches, **options):
         model = {key: value for key, value in COMPRESSED.items() if key != "architectures"}
         connector = multi(bystander.CONFIG, OURS)
-        return start(connector, caches=caches, model=model, **LAUNCH | options)
+        return start(connector, caches=caches, **LAUNCH | {"model": model} | options)
 
     return serve
 
@@ -60,7 +57,7 @@ def test_a_repeat_restores_8192_tokens_on_every_rank_from_one_copy(serve, four_l
     rig.generate(prompt())
     rig.forget()
     # Two chunks of six groups.
-    wait_until(lambda: store.status().objects == 12)
+    store.wait_for(lambda status: status.objects == 12)
     repeat = rig.generate(prompt(), max_tokens=3)
     assert (repeat.restored, repeat.computed) == (8192, 9000 - 8192 + 2)
 
@@ -79,13 +76,15 @@ def test_all_43_layers_take_as_few_objects(serve, in_child, store):
 
 
 def test_the_mtp_layers_window_is_restored_too(serve, in_child):
+    from lmcache_ascend.testing.rig import DEEPSEEK
+
     drafter = {"method": "mtp", "num_speculative_tokens": 1}
     blueprint = draw(in_child, COMPRESSED, speculative_config=drafter)
     drafts = {name for name in blueprint.views if "mtp" in name or "layers.4." in name}
     assert drafts
     windows = [WINDOW] * (len(blueprint.config.kv_cache_groups) - 4)
     caches = blueprint.for_rig([*GROUPS[:2], *windows, *STATES], drafts.__contains__)
-    rig = serve(caches, drafts=1)
+    rig = serve(caches, drafts=1, model=DEEPSEEK)  # vLLM would look up the real MTP class
     rig.generate(prompt())
     rig.forget()
     assert rig.generate(prompt(), max_tokens=4).restored == 8192
@@ -124,12 +123,12 @@ def test_losing_the_store_at_any_moment_is_at_worst_a_recompute(serve, four_laye
     late = serve(four_layers.for_rig(GROUPS))
     late.generate(prompt())
     late.forget()
-    wait_until(lambda: store.status().objects == 12)
+    store.wait_for(lambda status: status.objects == 12)
     waiting, requests = list(zip(rigs, moments, strict=True)), {}
 
     def run_next():
         if not waiting:
-            os.kill(store.status().pid, signal.SIGKILL)
+            store.kill()
             requests["before the lookup"] = late.generate(prompt())
             return
         rig, name = waiting.pop(0)
@@ -157,4 +156,4 @@ def test_losing_the_store_at_any_moment_is_at_worst_a_recompute(serve, four_laye
         late.forget()
         return late.generate(prompt()).restored == 8192
 
-    wait_until(hits_again, 180)
+    wait_until(hits_again, "a hit from the next store")

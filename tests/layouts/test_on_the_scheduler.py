@@ -8,7 +8,6 @@ from lmcache_ascend.core.groups import Group, Retention
 from tests.layouts import blueprints
 from tests.layouts.families import since
 from tests.layouts.test_allocators import CASES
-from tests.releases.stores import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +58,7 @@ def test_context_ranks_each_get_their_own_share_back(start, rigs, store):
 
     sizes = {"tensor_parallel_size": 4, "decode_context_parallel_size": 4}
     assert repeat(start(model=rigs.DEEPSEEK, caches=caches, **sizes), rigs.prompt(1900)) == 1536
-    assert store.status().objects == 3 * 4
+    assert store.wait_until_idle().objects == 3 * 4
     without = start(model=rigs.DEEPSEEK, tensor_parallel_size=4)
     assert without.generate(rigs.prompt(1900)).restored == 0
 
@@ -94,7 +93,7 @@ def test_state_without_prefix_caching_is_served_and_names_the_option(start, rigs
 
 
 def stored_bytes(store):
-    return sum(store.status().tiers[0].model_bytes.values())
+    return sum(store.wait_until_idle().tiers[0].model_bytes.values())
 
 
 def test_two_engines_of_four_mla_ranks_hold_one_copy_and_share_its_saving(start, rigs, store):
@@ -126,7 +125,7 @@ def test_a_repeated_kv_head_is_stored_once_and_a_split_one_misses(start, rigs, s
     assert rigs.DENSE["num_key_value_heads"] == 2
     eight, two, one = (start(tensor_parallel_size=size) for size in (8, 2, 1))
     assert repeat(eight, rigs.prompt(1000), on=two) == 768
-    assert store.status().objects == 3 * 2
+    assert store.wait_until_idle().objects == 3 * 2
     assert one.generate(rigs.prompt(1000)).restored == 0
 
 
@@ -142,5 +141,5 @@ def test_models_share_a_store_without_meeting(start, rigs, store):
     for count, engine in enumerate(engines, 1):
         assert engine.generate(rigs.prompt(1000)).restored == 0
         engine.forget()
-        wait_until(lambda count=count: store.status().objects == 3 * count)
+        assert store.wait_until_idle().objects == 3 * count
     assert [engine.generate(rigs.prompt(1000)).restored for engine in engines] == [768] * 3
