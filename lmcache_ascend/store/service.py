@@ -15,7 +15,7 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from lmcache_ascend.config import Settings
 from lmcache_ascend.log import get_logger
@@ -99,7 +99,7 @@ def run(settings: Settings, pool_bytes: int, seat: Seat, foreground: bool) -> in
     return 0
 
 
-def leave(status: int) -> None:
+def leave(status: int) -> NoReturn:
     """Exits without waiting for threads, which a hung disk may hold for ever."""
     logging.shutdown()
     sys.stdout.flush()

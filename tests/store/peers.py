@@ -4,10 +4,10 @@ import hashlib
 import itertools
 import mmap
 import os
-import random
 import threading
 import time
 from collections import defaultdict
+from unittest import mock
 
 import msgspec
 
@@ -37,7 +37,7 @@ def prompt(name, chunks):
 
 
 def content(shard, key, group, size):
-    return random.Random(shard.fingerprint + key + bytes([group])).randbytes(size)
+    return hashlib.shake_128(shard.fingerprint + key + bytes([group])).digest(size)
 
 
 class Peer:
@@ -147,14 +147,15 @@ class LocalStore:
     """The store's logic in this process. Its clock stands still unless it has lower tiers."""
 
     def __init__(self, pages=64, backends=None, **settings):
-        prepare_for_lmcache()
-        from lmcache_ascend.store.store import Store
+        with mock.patch.dict(os.environ):  # engines that later tests start must not inherit it
+            prepare_for_lmcache()
+            from lmcache_ascend.store.store import Store
         from lmcache_ascend.store.tiers.specs import make_backends
 
         settings = Settings(**settings)
         backends = make_backends(settings) if backends is None else backends
         self._offset, self._is_timed = 0.0, bool(backends)
-        self._woken = threading.Event()
+        self._woken, self._is_closed = threading.Event(), False
         self.boxes = defaultdict(list)
         self.store = Store(settings, pages * PAGE, self.now, backends, self._woken.set)
 
@@ -196,6 +197,9 @@ class LocalStore:
         return self.connect(**hello).attach(shard or dense(), rank)
 
     def close(self):
+        if self._is_closed:
+            return
+        self._is_closed = True
         for connection in list(self.store.clients):
             self.post(self.store.disconnect(connection))
         status = self.store.status()

@@ -18,7 +18,6 @@ from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.tier import Item, Outcome
 
 _BLOCK_BYTES = 4096
-_PIECE_BYTES = 512 << 10
 _DEPTH_NANOSECONDS = 100
 _MAX_SKEW_NANOSECONDS = 3600 * 10**9
 _FOLDER_NAME = re.compile(r"[0-9a-f]{2}")
@@ -37,9 +36,8 @@ class Disk:
 
     def __init__(self, directory: str, limit_bytes: int) -> None:
         self.place = self._root = os.path.join(directory, format.NAMESPACE)
-        self.limit_bytes: int | None = limit_bytes
+        self.limit_bytes = limit_bytes
         self.used_bytes: int | None = None
-        self._limit = limit_bytes
         self._used = 0  # exact while the lock is held
         self._mode = 0o700
         self._incoming = os.path.join(self._root, "incoming")
@@ -124,7 +122,7 @@ class Disk:
                 return Outcome.DAMAGED
             start = 0
             while start < size:
-                count = os.preadv(fd, [item.data[start : start + _PIECE_BYTES]], start)
+                count = os.preadv(fd, [item.data[start : start + format.PIECE_BYTES]], start)
                 if not count:
                     return Outcome.DAMAGED
                 checksum.update(item.data[start : start + count])
@@ -190,7 +188,7 @@ class Disk:
     def _make_room(self, size: int, own_stamps: range) -> bool:
         """Evicts, but not a file with one of `own_stamps`: that is the head of this prefix."""
         has_rescanned = False
-        while self._used + size > self._limit >= size:
+        while self._used + size > self.limit_bytes >= size:
             if not self._victims:
                 if has_rescanned:
                     return False
@@ -204,7 +202,7 @@ class Disk:
                     return False
                 self._remove(path, status)
             self._victims.pop()
-        return size <= self._limit
+        return size <= self.limit_bytes
 
     def _scan(self) -> None:
         files = [(status.st_mtime_ns, path, status.st_size) for path, status in self._files()]

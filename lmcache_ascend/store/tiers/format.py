@@ -13,6 +13,7 @@ NAMESPACE = f"lmcache-ascend-v{VERSION}"
 _MAGIC = b"LMCASCND"
 _TRAILER = struct.Struct("<8sQQ32sQ")  # magic, version, size, name, XXH3-64 of the bytes
 TRAILER_BYTES = _TRAILER.size
+PIECE_BYTES = 512 << 10
 
 
 class Checksum:
@@ -35,3 +36,18 @@ def trailer(name: bytes, data: memoryview) -> bytes:
     checksum = Checksum()
     checksum.update(data)
     return checksum.trailer(name)
+
+
+def unpack(name: bytes, stored: memoryview, into: memoryview) -> bool:
+    """Copies a stored object's bytes, and tells whether the copy is that object, intact."""
+    if len(stored) != len(into) + TRAILER_BYTES:
+        return False
+    copy(stored[: len(into)], into)
+    return stored[len(into) :] == trailer(name, into)
+
+
+def copy(source: memoryview, target: memoryview) -> None:
+    """In pieces, since a copy holds the GIL and lookups are waiting for it."""
+    for start in range(0, len(source), PIECE_BYTES):
+        piece = source[start : start + PIECE_BYTES]
+        target[start : start + len(piece)] = piece

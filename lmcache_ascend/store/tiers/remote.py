@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from lmcache_ascend.core.keys import digest
-from lmcache_ascend.store.tiers.specs import Spec, describe, hide_secrets
+from lmcache_ascend.store.tiers.specs import describe, hide_secrets
 from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.store.tiers.urls import Spec
 
 # Connections report an error as a miss. This object is always there, so missing it tells.
 _CANARY = Item(digest(b"canary"), 0, memoryview(b"\0"))
 
 
 class Connection(Protocol):
-    """Every call ends within a deadline, and none leaves anything using the caller's memory."""
+    """However a call ends, it leaves nothing using the caller's memory."""
 
     def has(self, names: Sequence[bytes]) -> list[bool]: ...
 
@@ -88,6 +89,10 @@ class Remote:
     def _connect(self) -> Connection:
         if "problem" in self._spec:
             raise ValueError(self._spec["problem"])
+        if self._spec.get("type") == "mooncake":
+            from lmcache_ascend.store.tiers.mooncake import MooncakeConnection
+
+            return MooncakeConnection(self._spec)
         from lmcache_ascend.store.tiers.adapter import AdapterConnection
 
         return AdapterConnection(self._spec, self._seconds)

@@ -42,7 +42,9 @@ class Backend(Protocol):
     place: str  # in words, with no secret
     read_batch_bytes: int
     used_bytes: int | None
-    limit_bytes: int | None
+
+    @property
+    def limit_bytes(self) -> int | None: ...
 
     def open(self) -> None:
         """Connects, or connects anew, and proves that writing works."""

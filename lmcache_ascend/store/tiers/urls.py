@@ -1,0 +1,126 @@
+"""Translates LMCache's `remote_url` and `extra_config` into the spec of one remote tier."""
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+Spec = Mapping[str, Any]
+
+_DEFAULT_TTL_SECONDS = 86400
+
+
+class _Options:
+    """Each is taken once, so that those left over can be named."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.left = {key: value for key, value in values.items() if value not in (None, "")}
+
+    def text(self, *keys: str) -> str:
+        values = [str(self.left.pop(key)) for key in keys if key in self.left]
+        return values[0] if values else ""
+
+    def number(self, *keys: str) -> int | None:
+        text = self.text(*keys)
+        try:
+            return int(float(text)) if text else None
+        except (ValueError, OverflowError):
+            raise _BadOption(f"{keys[0]} is not a number") from None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        text = self.text(key).lower()
+        if text not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
+            raise _BadOption(f"{key} is neither true nor false")
+        return text in ("1", "true", "yes", "on") if text else default
+
+
+class _BadOption(Exception):
+    pass
+
+
+def translate(url: str, extra_config: Mapping[str, Any] | None) -> tuple[Spec, list[str]]:
+    """The spec, and the options that it ignores. The URL's query holds options too, and wins.
+
+    What cannot be used gives a spec that only has a `problem`, which quotes no value.
+    """
+    try:
+        parts = urlsplit(url)
+        options = _Options({**(extra_config or {}), **dict(parse_qsl(parts.query))})
+        spec = _SCHEMES[parts.scheme](parts, options)
+        return {key: value for key, value in spec.items() if value is not None}, list(options.left)
+    except KeyError:
+        problem = f"its scheme is not one of {', '.join(_SCHEMES)}"
+    except ValueError:
+        problem = "its host, port or database number is not valid"
+    except _BadOption as error:
+        problem = str(error)
+    return {"type": "remote_url", "problem": f"it cannot be used, because {problem}"}, []
+
+
+def _valkey(url: SplitResult, options: _Options) -> Spec:
+    username = options.text("valkey_username", "username")
+    password = options.text("valkey_password", "password")
+    database, path = options.number("valkey_database"), url.path.strip("/")
+    ttl_seconds = options.number("valkey_ttl_sec") or _DEFAULT_TTL_SECONDS
+    nodes = url.netloc.rpartition("@")[2].split(",")
+    return {
+        "type": "valkey",
+        "startup_nodes": ",".join(_host_and_port(node, 6379) for node in nodes),
+        "cluster_mode": options.text("valkey_mode") == "cluster",
+        "username": unquote(url.username or "") or username,
+        "password": unquote(url.password or "") or password,
+        "tls_enable": options.flag("tls_enable") or url.scheme in ("rediss", "valkeys"),
+        "database_id": int(path) if path else database,
+        "num_workers": options.number("valkey_num_workers", "valkey_sync_num_workers"),
+        "ttl_seconds": ttl_seconds if options.flag("valkey_enable_ttl") else None,
+    }
+
+
+def _s3(url: SplitResult, options: _Options) -> Spec:
+    keys = options.text("aws_access_key_id"), options.text("aws_secret_access_key")
+    if url.username:
+        keys = unquote(url.username), unquote(url.password or "")
+    elif not keys[0] and not os.getenv("AWS_SESSION_TOKEN"):  # the adapter leaves tokens to boto3
+        keys = os.getenv("AWS_ACCESS_KEY_ID", ""), os.getenv("AWS_SECRET_ACCESS_KEY", "")
+    region = options.text("s3_region") or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
+    return {
+        "type": "s3",
+        "s3_endpoint": url.netloc.rpartition("@")[2],
+        "s3_path": url.path.strip("/"),
+        "s3_region": region or "us-east-1",
+        "s3_num_io_threads": options.number("s3_num_io_threads") or 8,
+        "s3_prefer_http2": options.flag("s3_prefer_http2", default=True),
+        "s3_enable_s3express": options.flag("s3_enable_s3express"),
+        "disable_tls": options.flag("disable_tls"),
+        "aws_access_key_id": keys[0] or None,
+        "aws_secret_access_key": keys[1] or None,
+    }
+
+
+def _mooncake(url: SplitResult, options: _Options) -> Spec:
+    master = options.text("master_server_address", "master_server_addr")
+    return {
+        "type": "mooncake",
+        "master_server_addr": master or _host_and_port(url.netloc, 50051),
+        "local_hostname": options.text("local_hostname") or socket.gethostname(),
+        "metadata_server": options.text("metadata_server") or "P2PHANDSHAKE",
+        "protocol": options.text("protocol") or "tcp",
+        "rdma_devices": options.text("device_name", "rdma_devices"),
+        "global_segment_size": options.number("global_segment_size") or 0,
+        "local_buffer_size": options.number("local_buffer_size") or 1 << 30,
+    }
+
+
+def _host_and_port(node: str, default_port: int) -> str:
+    parts = urlsplit(f"//{node}")
+    if not parts.hostname:
+        raise ValueError
+    return f"{parts.hostname}:{parts.port or default_port}"
+
+
+_SCHEMES = {
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _valkey),
+    "s3": _s3,
+    "mooncakestore": _mooncake,
+}

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs the servers that the remote tiers' tests start, under .venv/servers and without root:
+# Valkey and SeaweedFS (S3) from conda-forge, and Mooncake from its makers' CPU wheel.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+prefix=$PWD/.venv/servers
+packages=(valkey-server seaweedfs rdma-core)
+mooncake="mooncake-transfer-engine-non-cuda==0.3.13.post1"
+wanted="${packages[*]} $mooncake"
+if [[ -f $prefix/installed && $(<"$prefix/installed") == "$wanted" ]]; then
+    exit
+fi
+
+if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "Without micromamba, mamba or conda, the remote tiers are tested only against servers" \
+        "on the PATH (valkey-server or redis-server, weed, mooncake_master)." >&2
+    exit
+fi
+
+echo "Installing the test servers into $prefix"
+rm -rf "$prefix"
+"$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+    "${packages[@]}" >/dev/null
+
+# Apart from the environment, since vLLM behaves differently where it can import Mooncake.
+.venv/bin/uv pip install --quiet --python .venv --no-deps --target "$prefix/python" "$mooncake"
+chmod +x "$prefix/python/mooncake/mooncake_master"
+# Mooncake links the RDMA library even for TCP. Only this much of conda's goes on its library path.
+mkdir "$prefix/rdma"
+cp --dereference "$prefix"/lib/lib{ibverbs.so.1,mlx5.so.1,nl-3.so.200,nl-route-3.so.200} "$prefix/rdma"
+
+echo "$wanted" >"$prefix/installed"

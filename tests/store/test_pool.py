@@ -1,0 +1,120 @@
+import ctypes
+import mmap
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from lmcache_ascend.store import pool as pool_module
+from lmcache_ascend.store.host import Host
+from lmcache_ascend.store.pool import Pool
+
+MIB, GIB = 1 << 20, 1 << 30
+HUGE = "sys/kernel/mm/hugepages/hugepages-2048kB"
+
+
+@pytest.fixture
+def host(tmp_path):
+    def make(available=100 * GIB, **files):
+        files["proc/meminfo"] = f"MemTotal: 1 kB\nMemAvailable:   {available >> 10} kB\n"
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(str(text))
+        return Host(tmp_path)
+
+    return make
+
+
+def backed_bytes(pool):
+    return os.fstat(pool.fd).st_blocks * 512
+
+
+@pytest.mark.parametrize("populate", [False, True])
+def test_the_pool_is_preallocated_sealed_and_outside_dev_shm(host, populate):
+    pool = Pool(4 * MIB, populate, host())
+    assert (pool.size, backed_bytes(pool), pool.notes) == (4 * MIB, 4 * MIB, [])
+    assert os.readlink(f"/proc/self/fd/{pool.fd}").startswith("/memfd:")
+    with pytest.raises(PermissionError):
+        os.ftruncate(pool.fd, 0)
+    with mmap.mmap(pool.fd, pool.size) as other:
+        pool.view[-3:] = b"end"
+        pool.close()
+        assert other[-3:] == b"end"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"available": GIB + 2 * MIB},
+        {
+            "proc/self/cgroup": "0::/pod/container\n",
+            "sys/fs/cgroup/pod/container/memory.max": "max",
+            "sys/fs/cgroup/pod/container/memory.current": GIB,
+            "sys/fs/cgroup/pod/memory.max": 3 * GIB,
+            "sys/fs/cgroup/pod/memory.current": 2 * GIB,
+            "sys/fs/cgroup/pod/memory.stat": f"active_file {MIB}\ninactive_file {MIB}\nshmem 9\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/unseen\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": 2 * GIB + 2 * MIB,
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": GIB,
+        },
+    ],
+    ids=["host", "cgroup v2 ancestor", "cgroup v1 container"],
+)
+def test_a_pool_that_memory_cannot_hold_is_shrunk_with_a_note(host, files):
+    pool = Pool(5 * GIB, host=host(**files))
+    pool.close()
+    assert pool.size == 2 * MIB
+    assert "not 5 GiB" in pool.notes[0]
+
+
+def test_memory_that_goes_while_the_pool_is_filled_shrinks_it(host, monkeypatch):
+    monkeypatch.setattr(pool_module, "_STEP_BYTES", MIB)
+    busy, answers = host(), iter([False, False])
+    busy.is_short_of_memory = lambda: next(answers, True)
+    pool = Pool(8 * MIB, host=busy)
+    assert (pool.size, backed_bytes(pool), len(pool.notes)) == (2 * MIB, 2 * MIB, 1)
+    pool.close()
+
+
+def test_no_memory_at_all_is_an_error(host):
+    with pytest.raises(MemoryError, match="no memory to spare"):
+        Pool(MIB, host=host(available=100 * MIB))
+
+
+def test_huge_pages_are_taken_if_the_kernel_gives_them_and_else_ordinary_ones(host):
+    really_there = Host(Path("/")).free_huge_bytes() >= 4 * MIB
+    claimed = host(**{f"{HUGE}/free_hugepages": 5, f"{HUGE}/resv_hugepages": 2})
+    assert claimed.free_huge_bytes() == 6 * MIB
+    pool = Pool(3 * MIB, host=claimed)
+    assert really_there or not pool.has_huge_pages
+    assert pool.size == backed_bytes(pool) == (4 if pool.has_huge_pages else 3) * MIB
+    pool.close()
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_the_pool_is_interleaved_over_numa_nodes_or_says_why_not(host, monkeypatch, is_allowed):
+    asked = []
+    monkeypatch.setattr(pool_module, "set_interleave", lambda n: asked.append(n) or is_allowed)
+    pool = Pool(MIB, host=host(**{"sys/devices/system/node/has_memory": "0-2,64\n"}))
+    pool.close()
+    assert asked == [[0, 1, 2, 64]]
+    assert ["CAP_SYS_NICE" in note for note in pool.notes] == ([] if is_allowed else [True])
+
+
+def test_interleaving_sets_the_kernels_policy_for_its_thread():
+    def policy_after():
+        is_set, mode = pool_module.set_interleave([0]), ctypes.c_int(-1)
+        get_mempolicy = {"x86_64": 239, "aarch64": 236}[platform.machine()]
+        no = ctypes.c_ulong(0)
+        ctypes.CDLL(None).syscall(get_mempolicy, ctypes.byref(mode), no, no, no, no)
+        return is_set, mode.value
+
+    with ThreadPoolExecutor(1) as executor:
+        assert executor.submit(policy_after).result() in [
+            (True, 3),
+            (False, -1),
+        ]  # or it forbids it

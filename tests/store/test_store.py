@@ -1,0 +1,262 @@
+"""Leases, reservations and ranks, on the real logic and the real StorageManager."""
+
+import random
+
+import pytest
+
+from lmcache_ascend.core.groups import Cut
+from lmcache_ascend.store import protocol as p
+from tests.store.peers import PAGE, dense, hybrid, prompt
+
+A, B = prompt("a", 8), prompt("b", 8)
+
+
+def test_a_saved_prefix_is_leased_with_its_bytes(local):
+    rank = local().rank()
+    assert rank.hit(A) == (0, "never_seen")
+    rank.save(A[:5])
+    found = rank.load(A)
+    assert (found.end_chunk, found.known_chunk, found.miss_reason) == (5, 5, "never_seen")
+    assert found.tiers == ["memory"] * 5
+    assert rank.hit(A[:5]) == (5, None)
+    assert rank.hit(A, first=3) == (5, "never_seen")
+    assert rank.hit([]) == (0, None)
+
+
+def test_a_lease_lasts_until_every_rank_has_released_it_or_gone(local):
+    store = local(8)
+    scheduler, ranks = store.connect(), [store.rank(rank=n) for n in range(3)]
+    ranks[0].save(A)
+    found = scheduler.lease(A, ranks=(0, 1, 2))
+    scheduler.close()
+    for _ in range(3):
+        ranks[0].send(p.Release(found.lease))
+    ranks[1].close()
+    store.advance(10**9)
+    assert ranks[0].save(B) == [p.NO_ROOM] * 8
+    ranks[2].verify(found, A)
+    ranks[2].send(p.Release(found.lease))
+    assert min(ranks[0].save(B)) >= 0
+    assert store.store.status().counts["refused_objects"] == 8
+
+
+def test_a_lease_belongs_to_its_engine_and_repeating_it_pins_nothing_more(local):
+    store = local()
+    rank, other = store.rank(), store.rank(engine="other")
+    rank.save(A)
+    found = rank.lease(A)
+    rank.send(p.Lookup(found.lease, (0,), 0, A, 0))
+    assert rank.expect(p.Found) == found
+    other.send(p.Cancel(found.lease))
+    assert rank.usage().leases == 1
+    store.connect().send(p.Cancel(found.lease))
+    assert rank.usage().leases == 0
+
+
+def test_a_lookup_misses_until_every_named_rank_has_this_pool(local):
+    store = local()
+    rank, late = store.rank(), store.connect()
+    rank.save(A)
+    late.send(p.Attach(late.welcome.generation + 1, 1, dense()))
+    assert rank.hit(A, ranks=(0, 1)) == (0, "ranks_not_ready")
+    late.attach(dense(), 1)
+    assert rank.hit(A, ranks=(0, 1)) == (8, None)
+    assert rank.hit(A, ranks=()) == (0, "ranks_not_ready")
+
+
+def test_a_detached_rank_keeps_what_it_holds(local):
+    store = local()
+    first, second = store.rank(), store.rank(rank=1)
+    first.save(A)
+    found = first.lease(A, ranks=(0, 1))
+    first.send(p.Release(found.lease))
+    second.reserve(B)
+    second.send(p.Detach("its device has\nfailed"))
+    status = store.store.status()
+    assert (status.leases, status.reservations) == (1, 1)
+    assert status.engines[0].problem == "its device has?failed"
+    assert first.hit(A, ranks=(0, 1)) == (0, "ranks_not_ready")
+    assert [first.expect(p.Turn) for _ in range(2)] == [p.Turn(0, 2), p.Turn(0, 1)]
+
+
+def test_identical_shards_take_turns_and_are_stored_once(local):
+    store = local()
+    engines = [[store.rank(rank=n, engine=name) for n in range(4)] for name in "xy"]
+    assert [rank.turn for rank in engines[0]] == [p.Turn(n, n + 1) for n in range(4)]
+    assert [engines[0][0].expect(p.Turn).count for _ in range(3)] == [2, 3, 4]
+    for index, rank in enumerate(engines[0]):
+        rank.save(A, range(index, 8, 4))
+    assert engines[1][0].save(A) == [p.PRESENT] * 8
+    assert engines[1][3].hit(A, ranks=(0, 1, 2, 3)) == (8, None)
+    assert store.store.status().tiers[0].model_bytes == {"model": 8 * PAGE}
+
+
+def test_a_hit_needs_every_distinct_shard(local):
+    store = local()
+    left, right = store.rank(dense("left")), store.rank(dense("right", 100), rank=1)
+    assert (left.turn, right.turn) == (p.Turn(0, 1), p.Turn(0, 1))
+    left.save(A)
+    right.save(A[:3])
+    found = left.load(A, ranks=(0, 1))
+    assert (found.end_chunk, found.miss_reason) == (3, "never_seen")
+    right.verify(found, A)
+
+
+@pytest.mark.parametrize("shard", [dense("other"), dense(size=2 * PAGE)], ids=["name", "size"])
+def test_another_layout_misses_and_says_so(local, shard):
+    store = local(8)
+    rank, other = store.rank(), store.rank(shard, engine="other")
+    rank.save(A)
+    assert other.hit(A) == (0, "layout_differs")
+    rank.save(B)
+    assert (other.hit(A), rank.hit(A)) == ((0, "layout_differs"), (0, "evicted"))
+    rank.attach(shard)
+    assert rank.hit(B) == (0, "layout_differs")
+
+
+def test_a_hybrid_hit_ends_at_its_last_resume_point(local):
+    rank = local().rank(hybrid())
+    rank.save(A, resume_points=[1, 4])
+    found = rank.load(A)
+    assert (found.end_chunk, found.known_chunk, found.miss_reason) == (5, 8, "no_resume_point")
+    assert [len(offsets) for offsets in found.offsets[b"hybrid"].values()] == [5, 1]
+    assert rank.hit(A[:4]) == (2, "no_resume_point")
+    assert rank.hit(A[:4], first=2) == (2, "no_resume_point")
+
+
+def test_a_model_with_only_windows_needs_only_its_resume_point(local):
+    rank = local().rank(p.Shard(b"window", (p.GroupShape(0, Cut(1, 3), PAGE),), ""))
+    assert rank.hit(A) == (0, "never_seen")
+    rank.save(A, resume_points=[0, 5])
+    assert (rank.hit(A), rank.hit(A[:3])) == ((6, "never_seen"), (1, "never_seen"))
+
+
+@pytest.mark.parametrize("ending", ["unwritten", "gone"])
+def test_an_abandoned_reservation_is_never_published(local, ending):
+    store = local(8)
+    rank, reader = store.rank(), store.rank(engine="reader")
+    ticket, _ = rank.reserve(A)
+    if ending == "gone":
+        rank.close()
+    else:
+        rank.send(p.Commit(ticket, False))
+        rank.send(p.Commit(ticket, True))
+    assert reader.hit(A) == (0, "never_seen")
+    assert min(reader.save(A)) >= 0
+
+
+def test_a_reservation_never_expires(local):
+    store = local(8)
+    rank = store.rank()
+    ticket, _ = rank.reserve(A)
+    store.advance(10**9)
+    assert rank.save(A) == [p.PRESENT] * 8
+    assert rank.save(B) == [p.NO_ROOM] * 8
+    rank.send(p.Commit(ticket, True))
+    assert rank.hit(A) == (8, None)
+    config = store.store._memory.manager._memory.config
+    assert min(config.write_ttl_seconds, config.read_ttl_seconds) > 50 * 365 * 86400
+
+
+def test_a_lookup_waits_briefly_for_a_save_in_flight(local):
+    store = local(lookup_timeout=1.0)
+    rank = store.rank()
+    (head, _), (tail, _) = rank.reserve(A, range(4)), rank.reserve(A, range(4, 8))
+    rank.ask(A)
+    rank.send(p.Commit(head, True))
+    assert rank.take(p.Found) is None
+    assert store.store.next_deadline() == 0.25
+    store.advance(0.25)
+    found = rank.expect(p.Found)
+    assert (found.end_chunk, found.miss_reason) == (4, "deadline")
+    rank.ask(A)
+    rank.send(p.Commit(tail, True))
+    assert rank.expect(p.Found).end_chunk == 8
+    assert store.store.next_deadline() is None
+
+
+def test_a_waiting_lookup_can_be_cancelled_or_lose_its_rank(local):
+    store = local()
+    scheduler, rank, saver = store.connect(), store.rank(), store.rank(engine="saver")
+    saver.save(A[:2])
+    saver.reserve(A)
+    scheduler.send(p.Cancel(scheduler.ask(A)))
+    assert (scheduler.usage().leases, scheduler.take(p.Found)) == (0, None)
+    scheduler.ask(A)
+    rank.close()
+    assert scheduler.expect(p.Found).miss_reason == "ranks_not_ready"
+
+
+def test_an_expected_prefix_is_awaited_until_its_deadline(local):
+    store = local()
+    decode, prefill = store.rank(), store.rank(engine="prefill")
+    decode.ask(A, seconds=2.0, expected=True)
+    store.advance(1.0)
+    prefill.save(A)
+    store.advance(0.1)
+    assert decode.expect(p.Found).end_chunk == 8
+    decode.ask(B, seconds=2.0, expected=True)
+    store.advance(2.0)
+    assert decode.expect(p.Found).miss_reason == "deadline"
+
+
+def test_clear_spares_the_bytes_of_loads_and_saves_in_flight(local):
+    store = local(16)
+    rank = store.rank()
+    rank.save(A)
+    found = rank.lease(A[:4])
+    ticket, _ = rank.reserve(B[:4])
+    rank.send(p.Clear())
+    assert rank.expect(p.Status).objects == 4
+    rank.send(p.Commit(ticket, True))
+    assert (rank.hit(A)[0], rank.hit(B)[0]) == (0, 0)
+    assert not set(rank.save(A)) & {*found.offsets[b"dense"][0], p.PRESENT, p.NO_ROOM}
+    rank.verify(found, A[:4])
+    rank.send(p.Release(found.lease))
+    assert rank.usage().used_bytes == {"memory": 8 * PAGE}
+
+
+def test_a_watcher_hears_of_whole_chunks(local):
+    store = local(4)
+    watcher = store.connect(watch=True)
+    left, right = store.rank(dense("left")), store.rank(dense("right"), rank=1)
+    left.save(A[:2])
+    assert watcher.take(p.Changed) is None
+    right.save(A[:2])
+    assert watcher.take(p.Changed) == p.Changed(A[:2], [])
+    left.save(B[:1])
+    assert watcher.take(p.Changed) == p.Changed([], [A[1]])
+
+
+def test_a_later_engine_is_told_what_it_joined(local):
+    store = local(4)
+    assert store.connect(pool_bytes=4 * PAGE).welcome.notes == ()
+    size, tiers = store.connect(pool_bytes=2**30, tiers=("a disk",)).welcome.notes
+    assert "ask for 1 GiB" in size and "LMCACHE_ASCEND_STORE" in tiers
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_never_loses_a_byte_or_a_pin(local, seed):
+    rng, store = random.Random(seed), local(40, lookup_timeout=0.0)
+    shards = dense(), hybrid(), dense("odd", 3 * PAGE + 1)
+    ranks = [store.rank(shard, engine=str(n)) for n, shard in enumerate(shards)]
+    held, hits = [], 0
+    for _ in range(250):
+        rank = rng.choice(ranks)
+        keys = (A[:2] + prompt(rng.randrange(4), 6))[: rng.randint(1, 8)]
+        match rng.randrange(6):
+            case 0:
+                held.append((rank, None, rank.reserve(keys)[0]))
+            case 1:
+                rank.save(keys, range(rng.randrange(len(keys)), len(keys)))
+            case 2:
+                held.append((rank, keys, rank.lease(keys)))
+            case 3 if rng.random() < 0.1:
+                rank.send(p.Clear())
+            case _ if held:
+                rank, keys, hold = held.pop(rng.randrange(len(held)))
+                if keys:
+                    rank.verify(hold, keys)
+                    hits += hold.end_chunk
+                rank.send(p.Release(hold.lease) if keys else p.Commit(hold, rng.random() < 0.8))
+    assert hits > 10
