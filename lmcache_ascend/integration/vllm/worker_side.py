@@ -51,10 +51,10 @@ class WorkerSide:
         self._on_bug = on_bug
         self.rank = layout.worker_rank(setup.vllm_config)
         self.npu = NpuConnector(planes, setup.settings.route, setup.settings.copier)
-        self._pools = Pools(self.npu)
+        self.pools = Pools(self.npu)
         clock = setup.runtime.clock
-        self.loads = Loads(self.npu, self._pools, channel, shard, tally, clock, on_bug)
-        self.saves = Saves(self.npu, self._pools, channel, shard, tally, clock)
+        self.loads = Loads(self.npu, self.pools, channel, shard, tally, clock, on_bug)
+        self.saves = Saves(self.npu, self.pools, channel, shard, tally, clock)
         self._lock = threading.Lock()
         self._protected: StepPlan | None = None
         self._settled = False  # attached to the store, or told that there is none
@@ -121,7 +121,7 @@ class WorkerSide:
             self._channel.send(message)
         if plan.retired_generations:
             with self._lock:
-                self._pools.retired.update(plan.retired_generations)
+                self.pools.retired.update(plan.retired_generations)
             self._channel.wake()
 
     def step_is_queued(self) -> None:
@@ -188,7 +188,7 @@ class WorkerSide:
                 self._thread.join(CLOSE_SECONDS)
         # Under a copy that has hung, the memory and the store's pins must last until we exit.
         if not (self.saves or self.loads):
-            self._pools.close()
+            self.pools.close()
             self.npu.close()
             self._channel.close()
 
@@ -203,8 +203,8 @@ class WorkerSide:
     def _advance(self) -> None:
         self.loads.pump()
         self.saves.pump()
-        if self._pools.retired:
-            self._pools.close_retired(self.loads.pools_in_use + self.saves.pools_in_use)
+        if self.pools.retired:
+            self.pools.close_retired(self.loads.pools_in_use + self.saves.pools_in_use)
 
     def _run(self) -> None:
         while not self._closed:
@@ -235,13 +235,13 @@ class WorkerSide:
             self.saves.turn, self._settled = message, True
         elif isinstance(message, protocol.Welcome):
             self.saves.spoil_all("store_down")  # any asked for between the two connections
-            self._pools.open(message)
+            self.pools.open(message)
             if not self._off:
                 self._channel.send(protocol.Attach(message.generation, self.rank, self._shard))
             self.welcome = msgspec.structs.replace(message, pool_fd=-1)
             self.mail.append(self.welcome)
         else:
             if isinstance(message, protocol.Lost):
-                self._pools.live, self.welcome, self._settled = None, None, True
+                self.pools.live, self.welcome, self._settled = None, None, True
                 self.saves.spoil_all("store_down")
             self.mail.append(message)
