@@ -132,8 +132,9 @@ class Lookups:
         while lease in self._pending and (left := until - self._clock()) > 0:
             self.poll(min(left, 0.05))
 
-    def report(self, report: protocol.Report) -> None:
-        self._hosts[0].line.send(report)
+    def tell(self, message: Message) -> None:
+        """Sends one store something for its `status`."""
+        self._hosts[0].line.send(message)
 
     def take_mail(self) -> dict[int, list[Message]]:
         """Called once a step."""

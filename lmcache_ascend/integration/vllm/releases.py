@@ -33,15 +33,17 @@ class Capabilities:
     hit_must_leave_image: bool  # end a hit before the last image ends, or the queue blocks
     spans_hosts: bool  # handshake and worker metadata exist; see also `sends_handshake`
     calls_worker_hooks: bool = True  # if not, caches are never registered and nothing is saved
+    shares_engine_id: bool = True  # if not, `engine_id` may differ between the engine's processes
 
 
 @dataclass(frozen=True)
 class Release:
-    """A row of the table. Each default is the cautious answer."""
+    """A row of the table."""
 
     version: str
     marker: str  # a connector hook that this release has and the row above lacks
     calls_worker_hooks: bool = True
+    shares_engine_id: bool = True
     defers_lookup: bool = False
     loads_async: bool = False
     sync_only: tuple[str, ...] = ()  # schedulers that mishandle a request parked on a load
@@ -59,8 +61,8 @@ def _since_0_18(version: str, marker: str, **fields: Any) -> Release:
 
 
 RELEASES = (
-    # Only one rank's completions are read.
-    Release("0.9.2", "get_finished", calls_worker_hooks=False),
+    # Only one rank's completions are read. MultiConnector draws new ids in every process.
+    Release("0.9.2", "get_finished", calls_worker_hooks=False, shares_engine_id=False),
     # An abort frees the blocks of a parked request while they are being loaded.
     Release("0.11.0", "build_kv_connector_stats", defers_lookup=True),
     _since_0_18(
@@ -136,6 +138,7 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
         hit_must_leave_image=scheduler == "ascend",
         spans_hosts=release.handshake != "none",
         calls_worker_hooks=calls_hooks,
+        shares_engine_id=release.shares_engine_id,
     )
 
 

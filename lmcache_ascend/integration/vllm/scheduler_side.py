@@ -2,24 +2,23 @@
 
 import concurrent.futures
 import itertools
-import os
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lmcache_ascend.core.groups import Retention
 from lmcache_ascend.core.keys import Inputs, KeyChain, digest, root_key
 from lmcache_ascend.core.tracker import Subject, Tracker
 from lmcache_ascend.core.transfers import NULL_BLOCK, BlockTables, Load, parts_of
-from lmcache_ascend.integration.vllm import identity
+from lmcache_ascend.integration.vllm import identity, steps
 from lmcache_ascend.integration.vllm.events import EventLog
 from lmcache_ascend.integration.vllm.lookups import Lookups
 from lmcache_ascend.integration.vllm.metadata import Handshake, StepPlan
 from lmcache_ascend.integration.vllm.metrics import Tally
 from lmcache_ascend.integration.vllm.setup import START_SECONDS, CachingOff, Setup
 from lmcache_ascend.log import get_logger
-from lmcache_ascend.store.protocol import Report
+from lmcache_ascend.store.protocol import Detach, Report
 
 logger = get_logger(__name__)
 
@@ -140,7 +139,7 @@ class SchedulerSide:
 
     def reset(self) -> None:
         """Makes every earlier entry miss. Running requests hold old KV, so they save no more."""
-        self._reset_salt, self._root = os.urandom(32), None
+        self._reset_salt, self._root = self._setup.runtime.random_bytes(32), None
         self._forget_requests()
         if self.events:
             self.events.forget_all()
@@ -149,6 +148,7 @@ class SchedulerSide:
         """From now on, only sees to it that loads already promised are carried out or fail."""
         self._off = True
         self._forget_requests()
+        self.lookups.tell(Detach(problem))
 
     def close(self) -> None:
         self.lookups.close()
@@ -207,43 +207,34 @@ class SchedulerSide:
     def _follow(self, output: Any, plan: StepPlan) -> None:
         """Brings the tracker in line with the scheduler's output, whichever hooks it skipped."""
         scheduled = output.num_scheduled_tokens
-        for request_id in _exits(output):
-            if request_id not in scheduled and request_id not in self._local_tokens:
+        for request_id in steps.exits(output):
+            # A new request may have taken the id of one that has left.
+            request = self._requests.get(request_id)
+            is_new = request_id in scheduled or request_id in self._local_tokens
+            if request is not None and (request.is_finished() or not is_new):
                 self.finish(request_id)
-        cached = output.scheduled_cached_reqs
-        ids, computed, new_blocks = cached.req_ids, cached.num_computed_tokens, cached.new_block_ids
-        admitted = [
-            (new.req_id, new.num_computed_tokens, new.block_ids)
-            for new in output.scheduled_new_reqs
-        ]
-        if resumed := _resumed(cached):
-            running = list(zip(ids, computed, new_blocks, strict=True))
-            admitted += [request for request in running if request[0] in resumed]
-            running = [request for request in running if request[0] not in resumed]
-            ids, computed, new_blocks = zip(*running, strict=True) if running else ((), (), ())
-        for tables in filter(None, new_blocks):
+        step = steps.read_step(output)
+        plan.fresh_blocks += steps.prepared_blocks(output)
+        for tables in filter(None, step.new_blocks):
             for block_ids in tables:
                 plan.fresh_blocks += block_ids
-        for request_id, tokens, tables in admitted:
+        for request_id, tokens, tables in step.admitted:
             self.tracker.admitted(request_id, tables, tokens)
-            plan.fresh_blocks += self._blocks_after(
-                tables, min(tokens, self._local_tokens.get(request_id, tokens))
-            )
-        for copy in getattr(output, "kv_cache_block_copies", None) or ():
-            plan.fresh_blocks.append(copy.dst_block_id)
-        steps: Iterable[tuple[str, int, BlockTables | None]]
-        steps = zip(ids, computed, new_blocks, strict=True)
-        if admitted:
-            steps = [*steps, *((request_id, tokens, None) for request_id, tokens, _ in admitted)]
+            shared_tokens = min(tokens, self._local_tokens.get(request_id, tokens))
+            plan.fresh_blocks += self._blocks_after(tables, shared_tokens)
+        running = itertools.chain(
+            zip(step.request_ids, step.computed_tokens, step.new_blocks, strict=True),
+            [(request_id, tokens, None) for request_id, tokens, _ in step.admitted],
+        )
         state = getattr(output, "kv_connector_block_state", None)
         if state is None:
-            self.tracker.advance(steps, scheduled)
+            self.tracker.advance(running, scheduled)
             return
         for request_id, offers in state.boundary_state_offloads.items():
             if saver := self.tracker.saver(request_id):
                 for offer in offers:
                     saver.offer_snapshot(*offer)
-        self.tracker.advance(steps, scheduled, state.get_block_ids)
+        self.tracker.advance(running, scheduled, state.get_block_ids)
 
     def _note_allocations(self, scheduled: dict[str, int], plan: StepPlan) -> None:
         """Requests that got blocks and yet do not run are parked on a load, ours or another's."""
@@ -280,28 +271,11 @@ class SchedulerSide:
             tracker.expire(now)
             self._tally.add("store_up", "", int(lookups.is_up))
             if self._unreported:
-                lookups.report(_report(self._unreported))
+                lookups.tell(_report(self._unreported))
                 self._unreported.clear()
         if tracker.errands:
             lookups.run_errands()
         plan.retired_generations, lookups.retired_generations = lookups.retired_generations, []
-
-
-def _exits(output: Any) -> Iterable[str]:
-    """Requests that have left, some of them with no call to `request_finished`."""
-    if recomputed := getattr(output, "recomputed_reqs", None):
-        return [*output.finished_req_ids, *(request.request_id for request in recomputed)]
-    return list(output.finished_req_ids)
-
-
-def _resumed(cached: Any) -> set[str]:
-    """Requests whose new blocks are a whole new table, since they were preempted."""
-    if (request_ids := getattr(cached, "resumed_req_ids", None)) is not None:
-        return set(request_ids)
-    flags = getattr(cached, "resumed_from_preemption", ())
-    if not any(flags):
-        return set()
-    return {request_id for request_id, flag in zip(cached.req_ids, flags, strict=True) if flag}
 
 
 def _lookahead_tokens(vllm_config: Any) -> int:

@@ -1,5 +1,6 @@
 """What both sides of the connector work out from the launch line, each in its own process."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Runtime:
     clock: Callable[[], float] = time.monotonic
     connect: Callable[[Settings, Hello, int], Channel] = StoreClient
     threaded: bool = True  # else transfers advance only in hooks and in `WorkerSide.pump`
+    random_bytes: Callable[[int], bytes] = os.urandom
 
 
 class Setup:
