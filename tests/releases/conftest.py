@@ -2,11 +2,19 @@
 
 import itertools
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.releases.stores import Store
+
 _weights = itertools.count(1)
+_SETTINGS = {
+    "LMCACHE_ASCEND_STRICT": "1",
+    "LMCACHE_ASCEND_LOOKUP_TIMEOUT": "20",  # a busy machine must not turn hits into misses
+    "LMCACHE_ASCEND_TIER_TIMEOUT": "0.01",
+    "LMCACHE_ASCEND_CONSUMER_SAVES": "1",
+}
 
 
 def pytest_ignore_collect(config):
@@ -14,22 +22,17 @@ def pytest_ignore_collect(config):
     return "not slow" in config.option.markexpr or config.getoption("--npu") or None
 
 
-def _running_store(tmp_path_factory):
-    from tests.releases.stores import Store
-
-    with Store(tmp_path_factory.mktemp("store")) as running:
+@pytest.fixture(scope="package")
+def store():
+    with closing(Store()) as running:
         yield running
 
 
 @pytest.fixture(scope="package")
-def store(tmp_path_factory):
-    yield from _running_store(tmp_path_factory)
-
-
-@pytest.fixture(scope="package")
-def other_store(tmp_path_factory):
+def other_store():
     """As on a second host."""
-    yield from _running_store(tmp_path_factory)
+    with closing(Store()) as running:
+        yield running
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def start(store, npu, monkeypatch):
 
         def start(scheduler=DEFAULT, **options):
             options = scheduler.options(monkeypatch, {"weights": weights, **options})
-            options["environ"] = store.environ | options.get("environ", {})
+            options["environ"] = store.env | _SETTINGS | options.get("environ", {})
             rigs.append(running.enter_context(Rig(**options)))
             return rigs[-1]
 
@@ -54,10 +57,10 @@ def start(store, npu, monkeypatch):
         npu.set(patience=2, fail_copies=0)
         for rig in rigs:
             rig.forget()
-            assert not rig.requests
+            assert all(request.finish_reason for request in rig.requests.values())
             for connector in ours_in(rig.connector):
                 assert connector.scheduler is None or not len(connector.scheduler.tracker)
-        store.wait_until_nothing_is_held()
+        store.wait_until_idle()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import pytest
 
 from lmcache_ascend.testing.rig import prompt
 from lmcache_ascend.testing.rig.compat import since
+from lmcache_ascend.testing.store import wait_until
 
 LONG = prompt(1000)
 HIT = 768  # its whole chunks
@@ -13,6 +14,10 @@ def each(schedulers):
 
 def needs(version, what):
     return pytest.mark.skipif(not since(version), reason=f"{what} came with {version}")
+
+
+def eventually(condition):
+    return wait_until(condition, "the condition", 30)
 
 
 def warm(rig, tokens=LONG, **options):

@@ -5,9 +5,18 @@ import torch
 
 from lmcache_ascend.testing.rig import FULL, OURS, WINDOW, Caches, prompt
 from lmcache_ascend.testing.rig.compat import since
-from tests.releases.helpers import HIT, LONG, completions, each, needs, next_turn, park, warm
+from tests.releases.helpers import (
+    HIT,
+    LONG,
+    completions,
+    each,
+    eventually,
+    needs,
+    next_turn,
+    park,
+    warm,
+)
 from tests.releases.schedulers import STOCK, named
-from tests.releases.stores import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -141,7 +150,7 @@ def test_11_a_promised_load_needs_neither_the_store_nor_its_first_route(
     rig = warm(start(scheduler))
     request = rig.add(LONG, 2)
     waiting = rig.scheduler.requests[request.id]
-    wait_until(lambda: rig.connector.get_num_new_matched_tokens(waiting, 0)[0] == HIT)
+    eventually(lambda: rig.connector.get_num_new_matched_tokens(waiting, 0)[0] == HIT)
     npu.set(fail_copies=1)
     with store.stopped():
         rig.run()
@@ -184,7 +193,7 @@ def test_13_a_source_is_copied_before_its_blocks_are_reused(start, store, npu, s
     for seed in range(4):
         request = rig.add(prompt(1000, seed), 2)
         rig.run(until=lambda request=request: request.output)
-        wait_until(lambda: worker.saves.are_moving)
+        eventually(lambda: worker.saves.are_moving)
         rig.run()
     npu.set(patience=2)
     rig.forget()
@@ -208,7 +217,7 @@ def test_15_transfers_end_without_tokens_and_without_wait_for_save(start, store,
     rig.workers[0].connector.wait_for_save = lambda: None
     before = store.status().objects
     rig.generate(LONG)
-    wait_until(lambda: store.status().objects == before + 3)  # with no hook called meanwhile
+    eventually(lambda: store.status().objects == before + 3)  # with no hook called meanwhile
     rig.forget()
     assert rig.generate(LONG).restored == HIT
 
@@ -227,7 +236,7 @@ def test_18_nothing_touches_the_device_during_sleep(start, npu):
     rig = start(enable_sleep_mode=True)
     npu.set(patience=50)
     rig.generate(prompt(6))
-    wait_until(lambda: rig.workers[0].connector.worker.welcome)
+    eventually(lambda: rig.workers[0].connector.worker.welcome)
     rig.generate(LONG)
     rig.core.sleep(1)
     worker = rig.workers[0].connector.worker
@@ -243,5 +252,5 @@ def test_18_shutdown_is_bounded_and_repeatable(start, store):
         for _ in range(2):
             rig.connector.shutdown()
             rig.workers[0].call("shutdown")
-    store.wait_until_nothing_is_held()
-    wait_until(lambda: not any(engine.ranks for engine in store.status().engines))
+    store.wait_until_idle()
+    eventually(lambda: not any(engine.ranks for engine in store.status().engines))

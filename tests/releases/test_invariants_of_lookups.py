@@ -4,15 +4,15 @@ import pickle
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
 from lmcache_ascend.core import tracker
 from lmcache_ascend.core.groups import Group
 from lmcache_ascend.testing.rig import FULL, OURS, WINDOW, Caches, Image, multi, prompt
 from lmcache_ascend.testing.rig.compat import since
-from tests.releases.helpers import HIT, LONG, each, needs, offers, warm
+from tests.releases.helpers import HIT, LONG, each, eventually, needs, offers, warm
 from tests.releases.schedulers import ALL, STOCK, named
-from tests.releases.stores import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def test_02_a_stalled_store_is_a_miss_and_caching_resumes(start, store, schedule
         rig.forget()
     may_defer = since("0.11") and scheduler.name != "AscendScheduler"
     assert ((None, False) in offers(calls)) == may_defer
-    wait_until(lambda: rig.forget() or rig.generate(LONG).restored == HIT)
+    eventually(lambda: rig.forget() or rig.generate(LONG).restored == HIT)
 
 
 @each(MAIN)
@@ -78,7 +78,7 @@ def test_04_a_repeated_lookup_holds_one_lease_until_the_request_leaves(start, st
     assert [rig.connector.get_num_new_matched_tokens(waiting, 0)[0] for _ in range(5)] == [HIT] * 5
     assert (store.status().leases, blocked.restored) == (1, 0)
     rig.abort(blocked)
-    wait_until(lambda: rig.step() and store.status().leases == 0)
+    eventually(lambda: rig.step() and store.status().leases == 0)
     assert hog.finish_reason is None
 
 
@@ -88,11 +88,11 @@ def test_04_an_offer_that_is_not_taken_up_expires(start, store, monkeypatch):
     rig.run(until=lambda: running.output)
     request = rig.add(LONG)
     waiting = rig.scheduler.requests[request.id]
-    wait_until(lambda: rig.connector.get_num_new_matched_tokens(waiting, 0)[0] == HIT)
+    eventually(lambda: rig.connector.get_num_new_matched_tokens(waiting, 0)[0] == HIT)
     assert store.status().leases == 1
     with monkeypatch.context() as patch:
         patch.setattr(tracker, "OFFER_SECONDS", 0)
-        wait_until(lambda: rig.step() and store.status().leases == 0)
+        eventually(lambda: rig.step() and store.status().leases == 0)
     rig.abort(running)
     rig.run()
     assert request.answered and request.restored == HIT
@@ -114,7 +114,7 @@ def test_04_a_prompt_dropped_after_its_lookup_leaves_no_lease(start, store, sche
     too_long = rig.add(prompt(3000))
     rig.run()
     assert offers(calls) == [(HIT, False)] and not too_long.output
-    store.wait_until_nothing_is_held()
+    store.wait_until_idle()
     rig.abort(too_long)
 
 
@@ -133,21 +133,21 @@ def test_05_a_hit_ends_on_a_common_boundary_before_the_last_token(start, spans):
 @each(STOCK)
 @pytest.mark.parametrize("groups", [[FULL], [FULL, WINDOW]], ids=["full", "window"])
 def test_06_a_hit_needs_every_rank(start, other_store, scheduler, groups):
-    hosts = {"tensor_parallel_size": 2, "rank_environ": {1: other_store.environ}}
+    hosts = {"tensor_parallel_size": 2, "rank_environ": {1: other_store.env}}
     rig = warm(start(scheduler, caches=Caches(groups), **hosts, **HYBRID))
     assert rig.generate(LONG, 2).restored == HIT
     rig.forget()
-    other_store.wait_until_nothing_is_held()
+    other_store.wait_until_idle()
     other_store.clear()
     warm(rig, LONG[:600])
     assert rig.generate(LONG, 2).restored == 512
     rig.forget()
-    other_store.wait_until_nothing_is_held()
+    other_store.wait_until_idle()
 
 
 @pytest.mark.skipif(since("0.18"), reason="these hear from other hosts")
 def test_06_ranks_that_cannot_be_heard_mean_no_hit(start, other_store):
-    rig = warm(start(tensor_parallel_size=2, rank_environ={1: other_store.environ}))
+    rig = warm(start(tensor_parallel_size=2, rank_environ={1: other_store.env}))
     assert rig.generate(LONG, 2).restored == 0
 
 
@@ -159,17 +159,19 @@ def test_06_a_hit_needs_the_window_that_ends_with_it(start):
 
 
 def test_16_every_input_is_in_the_key_and_the_process_is_not(start, tmp_path):
-    def adapter(name):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "adapter_model.safetensors").write_text(name)
-        return LoRARequest(name, 1, str(tmp_path / name))
+    def adapter(number):
+        folder = tmp_path / str(number)
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text("{}")
+        save_file({"weight": torch.tensor([number])}, folder / "adapter_model.safetensors")
+        return LoRARequest(folder.name, number, str(folder))
 
     inputs = [
         {},
         {"cache_salt": "a"},
         {"cache_salt": "b"},
-        {"lora": adapter("a")},
-        {"lora": adapter("b")},
+        {"lora": adapter(1)},
+        {"lora": adapter(2)},
         {"images": [Image("cat", 20, 200)]},
         {"images": [Image("dog", 20, 200)]},
         {"images": [Image("dog", 21, 200)]},

@@ -35,7 +35,7 @@ def test_as_the_loser_it_gives_its_lease_back_and_keeps_saving(start, store, sch
     assert rig.generate(LONG, 3).restored == 896
     assert neighbour_of(rig).hits == 1
     rig.forget()
-    store.wait_until_nothing_is_held()
+    store.wait_until_idle()
 
     neighbour_of(rig).offers_hits = False
     assert rig.generate(LONG, 3).restored == HIT

@@ -103,9 +103,15 @@ def test_draft_layers_are_restored(start, scheduler):
 
 @needs("0.18", "a connector for several groups")
 @each(ALL)
-def test_window_groups_are_restored(start, scheduler):
+def test_window_groups_are_restored(start, log, scheduler):
     hybrid = {"disable_hybrid_kv_cache_manager": False}
-    rig = warm(start(scheduler, caches=Caches([FULL, WINDOW], num_blocks=32, layers=1), **hybrid))
+    caches = Caches([FULL, WINDOW], num_blocks=32, layers=1)
+    rig = warm(start(scheduler, caches=caches, **hybrid))
+    if scheduler.name == "SchedulerDynamicBatch":  # with its prefix cache, a hit would not be safe
+        assert rig.generate(LONG, 4).restored == 0
+        assert any("Add --disable-hybrid-kv-cache-manager" in line for line in log)
+        rig = start(scheduler, caches=caches, enable_prefix_caching=False, **hybrid)
+        warm(rig)
     assert rig.generate(LONG, 4).restored == HIT
     _check_crowd(rig, scheduler)
 
@@ -123,6 +129,8 @@ def test_state_groups_are_restored(start, scheduler):
 def test_pipeline_stages_are_restored(start, scheduler, drafts):
     if scheduler.is_async and not since("0.18"):
         pytest.skip("this release cannot schedule a pipeline ahead")
+    if drafts and not scheduler.is_async and since("0.11"):
+        pytest.skip("vLLM hands this scheduler a pipeline's drafts before their step has ended")
     rig = start(scheduler, tensor_parallel_size=2, pipeline_parallel_size=2, drafts=drafts)
     assert warm(rig, max_tokens=3).generate(LONG, 4).restored == HIT
 

@@ -27,6 +27,7 @@ def test_the_log_says_whether_the_release_is_tested(start, log):
 @each(ALL)
 def test_the_mode_of_each_scheduler(start, scheduler):
     config = start(scheduler).vllm_config
+    config.cache_config.enable_prefix_caching = False
     one, several = capabilities(config, [FULL]), capabilities(config, [FULL, WINDOW])
     mishandles_parking = scheduler.name in ("BalanceScheduler", "SchedulerDynamicBatch")
     is_async = since("0.23") or (since("0.18") and not mishandles_parking)

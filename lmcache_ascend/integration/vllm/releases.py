@@ -107,18 +107,12 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
     release = installed_release()
     scheduler = _scheduler_loop(vllm_config)
     several_groups = len(groups) > 1
-    has_state = any(group.retention is Retention.SNAPSHOT for group in groups)
     sync_only = release.sync_only + (release.sync_only_with_groups if several_groups else ())
 
     calls_hooks = release.calls_worker_hooks or _is(
         vllm_config.parallel_config.worker_cls, WORKER_0_9_2
     )
-    reason = _missing_on_0_9_2(vllm_config) if not release.calls_worker_hooks else None
-    if has_state and not release.resumes_state:
-        reason = (
-            "this vLLM's scheduler cannot resume a model with recurrent state from an external "
-            "cache. Use vllm-ascend 0.23.0 or later."
-        )
+    reason = _no_load_reason(vllm_config, release, groups)
     load: Load = "async" if release.loads_async and scheduler not in sync_only else "sync"
 
     channel = release.failure_channel
@@ -173,6 +167,26 @@ def _scheduler_loop(vllm_config: Any) -> str:
     ):
         return "balance"
     return "stock"
+
+
+def _no_load_reason(vllm_config: Any, release: Release, groups: Sequence[Group]) -> str | None:
+    kept = {group.retention for group in groups}
+    if Retention.SNAPSHOT in kept and not release.resumes_state:
+        return (
+            "this vLLM's scheduler cannot resume a model with recurrent state from an external "
+            "cache. Use vllm-ascend 0.23.0 or later."
+        )
+    if (
+        kept & {Retention.WINDOW, Retention.SNAPSHOT}
+        and _scheduler_loop(vllm_config) == "dynamic_batch"
+        and vllm_config.cache_config.enable_prefix_caching
+    ):
+        return (
+            "SchedulerDynamicBatch would put the blocks before a hit's window, which nothing "
+            "fills, in the device's prefix cache. Add --disable-hybrid-kv-cache-manager, or remove "
+            "SLO_limits_for_dynamic_batch from --additional-config."
+        )
+    return None if release.calls_worker_hooks else _missing_on_0_9_2(vllm_config)
 
 
 def _missing_on_0_9_2(vllm_config: Any) -> str | None:

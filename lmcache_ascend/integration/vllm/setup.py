@@ -55,7 +55,7 @@ class Setup:
             raise CachingOff(SPANS_HOSTS)
         self.chunking = Chunking.of(groups, settings.chunk_size)
         self.role: str = vllm_config.kv_transfer_config.kv_role
-        self.engine = _engine_name(vllm_config)
+        self.engine = _engine_name(vllm_config, self.capabilities.shares_engine_id)
         self.may_sleep = bool(vllm_config.model_config.enable_sleep_mode)
 
     def log_once(self) -> None:
@@ -80,8 +80,9 @@ class Setup:
         return self.runtime.connect(self.settings, hello, layout.workers_on_host(self.vllm_config))
 
 
-def _engine_name(vllm_config: Any) -> str:
+def _engine_name(vllm_config: Any, with_engine_id: bool) -> str:
     # Operators set `engine_id` by hand for transfer connectors, often the same on every engine.
     parallel = vllm_config.parallel_config
     replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-    return f"{vllm_config.kv_transfer_config.engine_id}/{vllm_config.instance_id}/{replica}"
+    engine_id = vllm_config.kv_transfer_config.engine_id if with_engine_id else ""
+    return f"{engine_id}/{vllm_config.instance_id}/{replica}"

@@ -82,15 +82,21 @@ def allow_images(scheduler: Any) -> None:
         scheduler.encoder_cache_manager = EncoderCacheManager(scheduler.max_num_scheduled_tokens)
 
 
+class _Pixels(dict[str, Any]):
+    @classmethod
+    def of(cls, image: Image) -> "_Pixels":
+        return cls(pixels=torch.tensor(list(image.identifier.encode())))
+
+
 def add_request(core: Any, request: Request, images: list[Image], **fields: Any) -> None:
     ranges = [inputs.PlaceholderRange(image.offset, image.length) for image in images]
     if since("0.11"):
         fields["mm_features"] = [
-            inputs.MultiModalFeatureSpec(None, "image", image.identifier, where)
+            inputs.MultiModalFeatureSpec(_Pixels.of(image), "image", image.identifier, where)
             for image, where in zip(images, ranges, strict=True)
         ]
     elif images:
-        fields["mm_inputs"] = [inputs.MultiModalKwargs({"pixels": torch.zeros(1)}) for _ in images]
+        fields["mm_inputs"] = [inputs.MultiModalKwargs(_Pixels.of(image)) for image in images]
         fields["mm_hashes"] = [image.identifier for image in images]
         fields["mm_placeholders"] = ranges
     tokens = np.array(request.prompt, dtype=np.int32) if since("0.35") else list(request.prompt)

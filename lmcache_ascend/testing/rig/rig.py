@@ -19,7 +19,7 @@ from lmcache_ascend.testing.rig.hooks import Call, Hooks
 from lmcache_ascend.testing.rig.model import POISON
 from lmcache_ascend.testing.rig.requests import Image, Request, Text, digest
 from lmcache_ascend.testing.rig.runners import Runner, runner_for
-from lmcache_ascend.testing.rig.worker import Worker, environment
+from lmcache_ascend.testing.rig.worker import Worker, environment, shut_down
 
 _SPARE_TOKENS = 64  # drafts and steps planned ahead run past a request's last token
 
@@ -59,6 +59,7 @@ class Rig:
         self._environ = dict(environ or {})
         self._weights = weights
         self._count = 0
+        self._is_dead = False
         with ExitStack() as self._cleanup, environment(self._environ):
             folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rig-")))
             write_model(folder, model, weights)
@@ -76,14 +77,14 @@ class Rig:
         kv_cache_config = engine.settle_cache_configs(self.vllm_config, self.workers)
         for worker in self.workers:
             self._cleanup.callback(worker.synchronize)
-            self._cleanup.callback(worker.call, "shutdown")
+            self._cleanup.callback(worker.shut_down)
             worker.start(runner, self.hooks)
         for worker in self.workers:
             worker.call("on_kv_cache_ready")
         executor = Executor(self.vllm_config, self.workers, self.requests)
         self.core = engine.start_engine(self.vllm_config, executor, kv_cache_config)
         self.scheduler, self.connector = self.core.scheduler, self.core.scheduler.connector
-        self._cleanup.callback(getattr(self.connector, "shutdown", lambda: None))
+        self._cleanup.callback(shut_down, self.connector)
         self.hooks.watch(self.connector, None)
         self.hooks.listeners.append(self._count_restored)
 
@@ -137,8 +138,11 @@ class Rig:
         """One turn of the engine's loop. Returns whether it gave the model any tokens."""
         if not engine.has_work(self.core):
             return False
+        assert not self._is_dead, "an earlier step has stopped this engine"
+        self._is_dead = True
         with environment(self._environ):
             replies, model_ran = engine.step(self.core)
+        self._is_dead = False
         for reply in replies:
             if stats := getattr(reply.scheduler_stats, "kv_connector_stats", None):
                 self.stats.append(stats)

@@ -35,6 +35,13 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def shut_down(connector: Any) -> None:
+    """The oldest MultiConnector has no such hook, and leaves its children to the process's end."""
+    has_hook = hasattr(connector, "shutdown")
+    for each in [connector] if has_hook else getattr(connector, "_connectors", []):
+        getattr(each, "shutdown", lambda: None)()
+
+
 class Worker:
     def __init__(self, vllm_config: Any, rank: int, environ: Mapping[str, str]) -> None:
         self.rank = rank
@@ -111,6 +118,10 @@ class Worker:
                 return pickle.loads(pickle.dumps(reply()))
 
         return wait
+
+    def shut_down(self) -> None:
+        with self.process():
+            shut_down(self.connector)
 
     def synchronize(self) -> None:
         """Runs the work of every stream of the rank's device."""

@@ -1,0 +1,112 @@
+"""What an operator and a router can see: why there are no hits, and what the host holds."""
+
+from contextlib import closing
+
+import pytest
+
+from lmcache_ascend.cli import status
+from lmcache_ascend.testing.rig import Caches, prompt
+from lmcache_ascend.testing.store import PrivateStore
+from tests.releases.helpers import HIT, LONG, eventually, needs, warm
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def own_store():
+    """Ask for it before `start`, so that it outlives the rigs."""
+    with closing(PrivateStore()) as store:
+        yield store
+
+
+def assert_status_says(store, words):
+    eventually(lambda: any(words in line for line in status.findings(store.status())))
+
+
+def unsupported(vllm_config):
+    caches = Caches()(vllm_config)
+    layer = max(caches.tensors)
+    caches.tensors[layer] = tuple(part[..., ::2] for part in caches.tensors[layer])
+    return caches
+
+
+@needs("0.18", "the handshake that brings a worker's problem to `status`")
+def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log, tmp_path):
+    (tmp_path / "file").touch()
+    environ = own_store.env | {
+        "LMCACHE_MAX_LOCAL_CPU_SIZE": "16MB",
+        "LMCACHE_LOCAL_DISK": str(tmp_path / "file/kv"),
+        "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
+    }
+    rig = start(environ=environ)
+
+    assert warm(rig, prompt(100)).generate(prompt(100)).restored == 0
+    assert_status_says(own_store, "shorter than a chunk")
+
+    assert_status_says(own_store, "The disk tier is out of use")
+    eventually(lambda: rig.generate(prompt(6)) and any("its disk tier" in line for line in log))
+
+    warm(rig)
+    assert start(environ=environ, tensor_parallel_size=2).generate(LONG).restored == 0
+    assert_status_says(own_store, "cache layout differs")
+
+    first = prompt(4000, seed=1)
+    warm(rig, first)
+    for seed in range(2, 2 + own_store.status().tiers[0].limit_bytes // (1 << 20)):
+        warm(rig, prompt(4000, seed=seed))
+    for _ in range(3):
+        assert rig.generate(first, kv_transfer_params={"lmcache.skip_save": True}).restored == 0
+        rig.forget()
+    assert_status_says(own_store, "the pool is too small")
+
+    assert start(environ=environ, caches=unsupported).generate(LONG).restored == 0
+    assert any("KV caching is off" in line and "not dense" in line for line in log)
+    assert_status_says(own_store, "not dense")
+
+
+def test_nothing_is_logged_for_each_request(start, log):
+    rig = start()
+    del log[:]
+    assert warm(rig).generate(LONG).restored == HIT
+    assert log == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "restored"),
+    [
+        ("LMCACHE_FORCE_SKIP_SAVE", "true", 0),
+        ("LMCACHE_MIN_RETRIEVE_TOKENS", "1025", 0),
+        ("LMCACHE_MIN_RETRIEVE_TOKENS", "1024", 1024),
+        ("LMCACHE_SAVE_DECODE_CACHE", "false", 768),
+        ("LMCACHE_CHUNK_SIZE", "384", 768),
+    ],
+)
+def test_lmcaches_usual_settings_keep_their_meaning(start, setting, value, restored):
+    rig = start(environ={setting: value})
+    first = rig.generate(LONG, 30)
+    rig.forget()
+    assert rig.generate(first.prompt + first.output).restored == restored
+
+
+@needs("0.11", "a connector's events")
+def test_routers_hear_of_the_hosts_blocks_by_the_devices_hashes(start, store):
+    from vllm.config import KVEventsConfig
+
+    rig, events = start(kv_events_config=KVEventsConfig(True, publisher="null")), []
+    rig.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+
+    def heard(kind, medium):
+        rig.generate(prompt(6))  # events go out with a step
+        return [e for e in events if type(e).__name__ == kind and e.medium == medium]
+
+    def hashes(of):
+        return [block for event in of for block in event.block_hashes]
+
+    warm(rig)
+    stored = eventually(lambda: len(found := heard("BlockStored", "CPU")) == 3 and found)
+    on_device = hashes(heard("BlockStored", "GPU"))
+    assert hashes(stored) == on_device[:6]
+    assert [event.parent_block_hash for event in stored] == [None, on_device[1], on_device[3]]
+    assert [token for event in stored for token in event.token_ids] == LONG[:HIT]
+    store.clear()
+    eventually(lambda: set(hashes(heard("BlockRemoved", "CPU"))) == set(on_device[:6]))
