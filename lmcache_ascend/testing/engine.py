@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
@@ -70,6 +71,7 @@ class Engine:
         """`prompt` is text, token ids or any vLLM prompt; `sampling` goes to `SamplingParams`.
 
         Unless told otherwise it is greedy, for 8 tokens, with 5 log-probabilities for each.
+        `lora` is an adapter's folder, or a `LoRARequest`.
         """
         return self.generate_batch([prompt], **sampling)[0]
 
@@ -178,8 +180,12 @@ def _call_in_worker(worker: Any, call: bytes) -> bytes:
 
 def _generate(llm: Any, prompts: list[Any], **sampling: Any) -> list[Completion]:
     import vllm
+    from vllm.lora.request import LoRARequest
 
-    lora_request = sampling.pop("lora_request", None)
+    lora_request = sampling.pop("lora", None)
+    if isinstance(lora_request, str | Path):
+        name = str(lora_request)
+        lora_request = LoRARequest(name, zlib.crc32(name.encode()) // 4 + 1, name)
     params = vllm.SamplingParams(**{"temperature": 0, "max_tokens": 8, "logprobs": 5} | sampling)
     prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
     start = time.perf_counter()

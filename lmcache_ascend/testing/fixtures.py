@@ -14,8 +14,9 @@ import pytest
 from lmcache_ascend.testing import simulation
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.engine import Engine
-from lmcache_ascend.testing.models import write_tiny_model
+from lmcache_ascend.testing.models import write_tiny_lora, write_tiny_model
 from lmcache_ascend.testing.server import Server
+from lmcache_ascend.testing.store import private_store as private_store
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -67,6 +68,12 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
         return folders[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def tiny_lora(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """`tiny_lora(seed=0)` writes an adapter for `tiny_model("dense")` into a new folder."""
+    return lambda seed=0: write_tiny_lora(tmp_path_factory.mktemp("lora"), seed=seed)
 
 
 @pytest.fixture

@@ -5,16 +5,26 @@ changes the answer, and transformers gives a reference.
 """
 
 import itertools
+import json
 import string
 from pathlib import Path
 from typing import Any
 
 VOCAB_SIZE = 512
 
-_SPECIAL_TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+# Where an image goes in a prompt for the vision model.
+IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
+
+_SPECIAL_TOKENS = [
+    *("<|pad|>", "<|im_start|>", "<|im_end|>"),
+    *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+]
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}" + IMAGE_PLACEHOLDER + "{% endif %}{% endfor %}"
+    "{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -70,8 +80,44 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "recurrent": ("qwen3_5_text", _DELTA_NET),
+    "recurrent-moe": (
+        "qwen3_next",
+        _DELTA_NET
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 64,
+        },
+    ),
+    "vision": (
+        "qwen3_vl",
+        {
+            "head_dim": 64,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 10000.0,
+                "mrope_section": [12, 10, 10],
+                "mrope_interleaved": True,
+            },
+        },
+    ),
+    "draft": ("llama", {"head_dim": 64, "num_hidden_layers": 1}),  # EAGLE's, for "dense"
 }
 KINDS = tuple(_KINDS)
+
+# An image takes one token for each 32 x 32 pixels.
+_PATCHES = {"patch_size": 16, "temporal_patch_size": 2}
+_VISION_TOWER = {
+    "depth": 2,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "num_position_embeddings": 64,
+    "deepstack_visual_indexes": [0],
+    "initializer_range": 0.1,
+    **_PATCHES,
+}
 
 
 def write_tiny_model(kind: str, folder: Path, *, seed: int = 0, **settings: Any) -> Path:
@@ -82,13 +128,76 @@ def write_tiny_model(kind: str, folder: Path, *, seed: int = 0, **settings: Any)
     import transformers
 
     model_type, own_settings = _KINDS[kind]
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | own_settings | settings)
+    settings = _COMMON | own_settings | settings
+    tokenizer, factory = _tokenizer(), transformers.AutoModelForCausalLM
+    if kind == "vision":
+        settings, factory = _with_vision_tower(settings), transformers.AutoModelForImageTextToText
+        _vision_processor(tokenizer).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+        model = factory.from_config(config, dtype=torch.bfloat16)
+        weights = _eagle_weights(model) if kind == "draft" else None
+    model.save_pretrained(folder, state_dict=weights)
+    tokenizer.save_pretrained(folder)
     return folder
+
+
+def write_tiny_lora(folder: Path, *, seed: int = 0) -> Path:
+    """Writes an adapter for the "dense" model. It changes every layer's keys and values."""
+    import torch
+    from safetensors.torch import save_file
+
+    rank, targets, generator = 8, ["k_proj", "v_proj"], torch.Generator().manual_seed(seed)
+    kv_size = _COMMON["num_key_value_heads"] * _KINDS["dense"][1]["head_dim"]
+    shapes = {"lora_A": (rank, _COMMON["hidden_size"]), "lora_B": (kv_size, rank)}
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.{target}.{name}.weight": (
+            0.2 * torch.randn(shape, generator=generator).bfloat16()
+        )
+        for layer in range(_COMMON["num_hidden_layers"])
+        for target in targets
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _eagle_weights(llama: Any) -> dict[str, Any]:
+    """A draft borrows its target's embeddings and head, and starts with a projection."""
+    import torch
+
+    weights = llama.model.layers.state_dict(prefix="layers.")
+    del weights["layers.0.input_layernorm.weight"]
+    width = llama.config.hidden_size
+    return {**weights, "fc.weight": 0.1 * torch.randn(width, 2 * width).bfloat16()}
+
+
+def _with_vision_tower(text_settings: dict[str, Any]) -> dict[str, Any]:
+    names = ("vision_start", "vision_end", "image", "video")
+    first = _SPECIAL_TOKENS.index("<|vision_start|>")
+    return {
+        "text_config": text_settings,
+        "vision_config": _VISION_TOWER | {"out_hidden_size": text_settings["hidden_size"]},
+        "tie_word_embeddings": False,
+        **{f"{name}_token_id": token for token, name in enumerate(names, first)},
+    }
+
+
+def _vision_processor(tokenizer: Any) -> Any:
+    import transformers
+
+    pixels = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
+    settings = {"size": pixels, "merge_size": 2, **_PATCHES}
+    return transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**settings),
+        video_processor=transformers.Qwen3VLVideoProcessor(**settings),
+        tokenizer=tokenizer,
+        chat_template=_CHAT_TEMPLATE,
+    )
 
 
 def _tokenizer() -> Any:

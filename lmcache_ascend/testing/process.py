@@ -4,10 +4,14 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 _LOG_TAIL_CHARACTERS = 12_000
+_CLEAN_UP_S = 10.0
 
 
 class ProcessError(RuntimeError):
@@ -38,6 +42,10 @@ class LoggedProcess:
         self.pid = self._child.pid
         self._ended = False
 
+    @property
+    def returncode(self) -> int | None:
+        return self._child.poll()
+
     def is_running(self) -> bool:
         return self._child.poll() is None
 
@@ -61,6 +69,26 @@ class LoggedProcess:
                 self._child.wait(grace_s)
         finally:
             self._ended = True
+            self._kill_all_but_the_cleaner()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._child.wait()
+
+    def _kill_all_but_the_cleaner(self) -> None:
+        """Python's resource tracker outlives the rest to remove their shared memory. Let it."""
+        deadline = time.monotonic() + _CLEAN_UP_S
+        while (members := self._group()) and time.monotonic() < deadline:
+            for member in members:
+                with contextlib.suppress(psutil.Error):
+                    if "multiprocessing.resource_tracker" not in " ".join(member.cmdline()):
+                        member.kill()
+            time.sleep(0.02)
+
+    def _group(self) -> list[psutil.Process]:
+        members = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self.pid:
+                    member = psutil.Process(pid)
+                    members += [member] if member.status() != psutil.STATUS_ZOMBIE else []
+        return members

@@ -5,7 +5,9 @@ import random
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from lmcache_ascend.testing import environment
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.process import ProcessError
 
@@ -14,10 +16,14 @@ pytestmark = [pytest.mark.engine, pytest.mark.fake_npu]  # hardware has no float
 PROMPT = random.Random(0).choices(range(8, 500), k=700)
 
 
-def assert_matches_transformers(folder, completion, tolerance):
+def assert_matches_transformers(folder, completion, tolerance, lora=None):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    adapter = load_file(lora / "adapter_model.safetensors") if lora else {}
+    for name in (name for name in adapter if "lora_A" in name):
+        weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
+        weight.data += adapter[name.replace("lora_A", "lora_B")].float() @ adapter[name].float()
     tokens = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
     with torch.no_grad():
         expected = model(tokens).logits[0, -len(completion.token_ids) :].log_softmax(-1)
@@ -57,3 +63,31 @@ def test_every_socket_is_on_loopback(engine):
     root = psutil.Process(engine.process.pid)
     sockets = [s for p in [root, *root.children(recursive=True)] for s in p.net_connections()]
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
+
+
+def test_an_adapter_matches_transformers_before_and_after_sleep(
+    start_engine, tiny_model, tiny_lora
+):
+    model, lora = tiny_model("dense"), tiny_lora()
+    engine = start_engine(
+        model,
+        env=environment(chip="a3"),
+        enable_lora=True,
+        max_loras=2,
+        enable_sleep_mode=True,
+        additional_config={"weight_nz_mode": 0},
+    )
+    plain, adapted = engine.generate(PROMPT), engine.generate(PROMPT, lora=lora)
+    assert_matches_transformers(model, plain, 0.15)  # bfloat16 against float32
+    assert_matches_transformers(model, adapted, 0.15, lora)
+    assert plain.token_ids != adapted.token_ids
+
+    def cache_is_poison(worker):
+        keys = worker.model_runner.kv_caches[0]
+        return bool(keys[0][1].isnan().all())
+
+    assert engine.collective_rpc(cache_is_poison) == [False]
+    engine.call(lambda llm: llm.sleep(level=1))
+    assert engine.collective_rpc(cache_is_poison) == [True]
+    engine.call(lambda llm: llm.wake_up())
+    assert engine.generate(PROMPT, lora=lora) == adapted

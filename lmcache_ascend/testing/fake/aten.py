@@ -40,6 +40,8 @@ def install() -> None:
         "empty.memory_format": _empty,
         "empty_strided": _empty_strided,
         "resize_": _resize,
+        "convolution_overrideable": functools.partial(_run_widened, aten.convolution.default),
+        "mm.dtype": lambda a, b, out_dtype: torch.mm(a.to(out_dtype), b.to(out_dtype)),
         "_copy_from": copies.copy,
         "_to_copy": copies.to_copy,
         "_has_compatible_shallow_copy_type": lambda a, b: True,  # allows `parameter.data = ...`
@@ -88,13 +90,14 @@ def _describe(op: Any) -> tuple[str, bool, str | None]:
     return name, name in _TAKE_HOST_INDICES, written[0].name if can_wait else None
 
 
-def _run_widened(op: Any, /, *args: Tensor, **kwargs: Any) -> Tensor:
+def _run_widened(op: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     """Most CPUs multiply 16-bit floats several times more slowly than 32-bit ones."""
 
-    def widened(*operands: Tensor, **scales: Any) -> Tensor:
+    def widened(*operands: Any, **scales: Any) -> Tensor:
         if (dtype := operands[0].dtype) not in (torch.float16, torch.bfloat16):
             return op(*operands, **scales)
-        return op(*(operand.float() for operand in operands), **scales).to(dtype)
+        wide = (x.float() if isinstance(x, Tensor) else x for x in operands)
+        return op(*wide, **scales).to(dtype)
 
     return Call(op.__name__, args, kwargs).run(widened)
 

@@ -1,6 +1,8 @@
 """Builds the fake `torch_npu`, and mends what else would fail on a host with no accelerator."""
 
+import multiprocessing
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +12,7 @@ from lmcache_ascend.testing.fake import aten, hccl, interpreter, loopback, npu, 
 from lmcache_ascend.testing.fake.imports import absent, add_module, after_import
 from lmcache_ascend.testing.fake.operators import (
     attention,
+    experts,
     extension,
     gated_delta,
     layers,
@@ -53,7 +56,7 @@ def _redirect_accelerator() -> None:
 
 def _fill_torch_npu() -> None:
     names = vars(sys.modules["torch_npu"])
-    for module in (attention, gated_delta, layers):
+    for module in (attention, experts, gated_delta, layers):
         names.update({k: v for k, v in vars(module).items() if k.startswith(("npu_", "_npu_"))})
     names.update(
         npu=npu,
@@ -88,6 +91,7 @@ def _mend_other_packages() -> None:
     # vLLM's wheel has this CUDA extension, which Ascend's build of vLLM leaves out.
     sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     after_import("torchvision.extension", _define_torchvision_schemas)
+    after_import("vllm.model_executor.models.registry", _inspect_models_in_a_fork)
     after_import("vllm_ascend._build_info", _match_the_chip)
     after_import("vllm_ascend.device_allocator.camem", sleep.patch_allocator)
     for module, function in triton_kernels.REPLACEMENTS:
@@ -100,6 +104,28 @@ def _define_torchvision_schemas(extension: Any) -> None:
         for name in ("nms", "qnms"):
             schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
             torch.library.define(f"torchvision::{name}", schema)
+
+
+def _inspect_models_in_a_fork(registry: Any) -> None:
+    """vLLM imports everything again in a new process, to spare a device that a fork would break."""
+    run_in_new_process = registry._run_in_subprocess
+
+    def run(inspect: Callable[[], object]) -> object:
+        if multiprocessing.current_process().daemon:
+            return run_in_new_process(inspect)
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=lambda: writer.send(inspect()))
+        with reader:
+            with writer:
+                child.start()
+            try:
+                return reader.recv()
+            except EOFError:
+                return run_in_new_process(inspect)  # which says what is wrong
+            finally:
+                child.join()
+
+    registry._run_in_subprocess = run
 
 
 def _match_the_chip(build_info: Any) -> None:

@@ -1,5 +1,6 @@
 """Runs real Triton kernels in Triton's own interpreter, in place on the fake device's memory."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def _patch(triton: Any) -> None:
     _mend_arithmetic(interpreter, triton.language)
     _allow_any_block_length(interpreter, triton.language)
     _add_cann_extension(interpreter, triton.language)
+    _remember_repeated_work(interpreter, triton.language)
     # Kernels size their grids by these, and the interpreter pays for each program.
     cores = {"num_aicore": 1, "num_vectorcore": 1}
     utils = SimpleNamespace(get_device_properties=lambda device: cores)
@@ -76,6 +78,38 @@ def _allow_any_block_length(interpreter: Any, tl: Any) -> None:
 
     tl.core.validate_block_shape = math.prod
     interpreter.TritonSemantic.arange = arange
+
+
+def _remember_repeated_work(interpreter: Any, tl: Any) -> None:
+    """Most of a small kernel's time goes on working out again what never changes."""
+    stock_numpy_type = interpreter._get_np_dtype
+    numpy_types: dict[str, Any] = {}
+
+    def numpy_type(triton_type: Any) -> Any:
+        if triton_type.name not in numpy_types:
+            numpy_types[triton_type.name] = stock_numpy_type(triton_type)
+        return numpy_types[triton_type.name]
+
+    @functools.cache
+    def shape_and_size(shape: tuple[int, ...]) -> tuple[Any, Any]:
+        return tl.tuple([tl.constexpr(length) for length in shape]), tl.constexpr(math.prod(shape))
+
+    def make_tensor(self: Any, handle: Any, type: Any) -> None:
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+        self.shape, self.numel = shape_and_size(tuple(type.shape) if type.is_block() else ())
+
+    # Each launch swaps the language for the interpreter's and back; here nothing is ever compiled.
+    stock_patch_language, patched = interpreter._patch_lang, set()
+    kept = SimpleNamespace(restore=lambda: None)
+
+    def patch_language(function: Any) -> Any:
+        if function.__module__ not in patched:
+            stock_patch_language(function)
+            patched.add(function.__module__)
+        return kept
+
+    interpreter._get_np_dtype, interpreter._patch_lang = numpy_type, patch_language
+    tl.tensor.__init__ = make_tensor
 
 
 def _add_cann_extension(interpreter: Any, tl: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lmcache_ascend.testing.fake import acl, streams
-from lmcache_ascend.testing.fake.operators import layers
+from lmcache_ascend.testing.fake.operators import experts, layers
 
 _KINDS_BY_DIRECTION = (acl.HOST_TO_DEVICE, acl.DEVICE_TO_HOST, acl.DEVICE_TO_DEVICE)
 
@@ -46,6 +46,18 @@ _OPERATORS = {
     "supports_eccpu_offload() -> bool": lambda: False,
     "npu_gemma_rms_norm(Tensor x, Tensor gamma, float epsilon) -> (Tensor, Tensor)": (
         layers.npu_gemma_rms_norm
+    ),
+    "bgmv_shrink(Tensor x, Tensor w, Tensor i, Tensor(a!) y, float scale) -> ()": (
+        experts.bgmv_shrink
+    ),
+    "bgmv_expand(Tensor x, Tensor w, Tensor i, Tensor(a!) y, int offset, int size) -> ()": (
+        experts.bgmv_expand
+    ),
+    "sgmv_shrink(Tensor x, Tensor w, Tensor i, Tensor n, Tensor(a!) y, float scale) -> ()": (
+        experts.sgmv_shrink
+    ),
+    "sgmv_expand(Tensor x, Tensor w, Tensor i, Tensor n, Tensor(a!) y, int at, int size) -> ()": (
+        experts.sgmv_expand
     ),
 }
 

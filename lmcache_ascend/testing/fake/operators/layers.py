@@ -56,7 +56,8 @@ def npu_swiglu(x: Tensor, dim: int = -1) -> Tensor:
 
 
 @operator
-def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
+    assert rotary_mode == "half", rotary_mode
     return rotate_halves(x, cos, sin)
 
 
