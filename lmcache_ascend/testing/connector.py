@@ -16,7 +16,7 @@ def wipe_device_cache(engine: Engine) -> None:
     """Empties vLLM's prefix cache and overwrites its memory, so a later hit must be a load."""
     if not engine.reset_prefix_cache():
         raise RuntimeError("vLLM would not reset its prefix cache: some block is still held")
-    engine.collective_rpc(_overwrite_caches)
+    engine.collective_rpc(overwrite_caches)
 
 
 def copy_path(engine: Engine) -> tuple[str, str] | None:
@@ -47,7 +47,7 @@ def cache_tensors(worker: Any) -> Iterator[Any]:
             yield item
 
 
-def _overwrite_caches(worker: Any) -> None:
+def overwrite_caches(worker: Any) -> None:
     import torch
 
     # This write is not vLLM's, so the connector would not know to order it behind a save.

@@ -1,0 +1,48 @@
+"""The oracle of the engine tests: a hit from us must equal, bit for bit, a hit on the device."""
+
+import contextlib
+import random
+import re
+
+from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG, wipe_device_cache
+from lmcache_ascend.testing.store import PrivateStore
+
+CHUNK = 256
+FEW = {"max_tokens": 2, "ignore_eos": True}
+# Deadlines have tests of their own. Elsewhere a busy machine must not turn a hit into a miss.
+PATIENT = {"LMCACHE_ASCEND_STRICT": "1", "LMCACHE_ASCEND_LOOKUP_TIMEOUT": "60"}
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(10, 500), k=count)
+
+
+@contextlib.contextmanager
+def serving(start, model, env=None, pool_gib=0.25, **arguments):
+    """An engine or server with a store of its own, which must be left with nothing held."""
+    with contextlib.closing(PrivateStore(pool_gib)) as store:
+        arguments.setdefault("kv_transfer_config", KV_TRANSFER_CONFIG)
+        with start(model, env=store.env | PATIENT | (env or {}), **arguments) as engine:
+            engine.store = store
+            yield engine
+            store.wait_until_idle()
+            assert "KV caching is off" not in engine.read_log()
+
+
+def assert_restored_exactly(engine, prompt, hit_tokens, first=None, **sampling):
+    """Serves `first` (or the prompt) cold, then the prompt from the device and from the store."""
+    sampling = FEW | sampling
+    assert engine.generate(first or prompt, **sampling).num_cached_tokens == 0
+    on_device = engine.generate(prompt, **sampling)
+    wipe_device_cache(engine)
+    restored = engine.generate(prompt, **sampling)
+    assert (restored.num_cached_tokens, on_device.num_cached_tokens) == (hit_tokens, hit_tokens)
+    assert restored.logprobs == on_device.logprobs, "the logprobs differ"
+    return restored
+
+
+def metric(text, name, **labels):
+    """The sum of the series of /metrics that have this name and these labels."""
+    series = re.findall(rf"^{re.escape(name)}{{(.*)}} (\S+)$", text, re.MULTILINE)
+    wanted = [f'{label}="{value}"' for label, value in labels.items()]
+    return sum(float(value) for have, value in series if all(w in have for w in wanted))
