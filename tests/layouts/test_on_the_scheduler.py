@@ -29,6 +29,10 @@ def rigs():
     return rig
 
 
+def settled(store):
+    return store.wait_for(lambda status: not status.reservations)
+
+
 def repeat(rig, tokens, on=None):
     rig.generate(tokens)
     rig.forget()
@@ -57,8 +61,10 @@ def test_context_ranks_each_get_their_own_share_back(start, rigs, store):
         return dataclasses.replace(rigs.Caches()(vllm_config), groups=[Group(512)], slices=[rank])
 
     sizes = {"tensor_parallel_size": 4, "decode_context_parallel_size": 4}
+    if since("0.18"):
+        sizes["cp_kv_cache_interleave_size"] = 128
     assert repeat(start(model=rigs.DEEPSEEK, caches=caches, **sizes), rigs.prompt(1900)) == 1536
-    assert store.wait_until_idle().objects == 3 * 4
+    assert settled(store).objects == 3 * 4
     without = start(model=rigs.DEEPSEEK, tensor_parallel_size=4)
     assert without.generate(rigs.prompt(1900)).restored == 0
 
@@ -93,7 +99,7 @@ def test_state_without_prefix_caching_is_served_and_names_the_option(start, rigs
 
 
 def stored_bytes(store):
-    return sum(store.wait_until_idle().tiers[0].model_bytes.values())
+    return sum(settled(store).tiers[0].model_bytes.values())
 
 
 def test_two_engines_of_four_mla_ranks_hold_one_copy_and_share_its_saving(start, rigs, store):
@@ -125,7 +131,7 @@ def test_a_repeated_kv_head_is_stored_once_and_a_split_one_misses(start, rigs, s
     assert rigs.DENSE["num_key_value_heads"] == 2
     eight, two, one = (start(tensor_parallel_size=size) for size in (8, 2, 1))
     assert repeat(eight, rigs.prompt(1000), on=two) == 768
-    assert store.wait_until_idle().objects == 3 * 2
+    assert settled(store).objects == 3 * 2
     assert one.generate(rigs.prompt(1000)).restored == 0
 
 
@@ -141,5 +147,5 @@ def test_models_share_a_store_without_meeting(start, rigs, store):
     for count, engine in enumerate(engines, 1):
         assert engine.generate(rigs.prompt(1000)).restored == 0
         engine.forget()
-        assert store.wait_until_idle().objects == 3 * count
+        assert settled(store).objects == 3 * count
     assert [engine.generate(rigs.prompt(1000)).restored for engine in engines] == [768] * 3
