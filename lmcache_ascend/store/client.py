@@ -181,7 +181,7 @@ class StoreClient:
                     pause, last_reason = _FIRST_RETRY_SECONDS, None
                 else:
                     pause = min(2 * pause, 1.0)
-            except (OSError, ProtocolError) as error:
+            except Exception as error:
                 with self._lock:
                     self._hang_up()
                     # A store that was just leaving resets the connection, which is no news.

@@ -11,6 +11,11 @@ from lmcache_ascend.config import Settings
 from lmcache_ascend.store.address import Address
 
 _START_SECONDS = 60
+# Without the working directory on its path, so that it imports the very code that the engine has.
+_PROGRAM = (
+    "import sys; sys.path = [entry for entry in sys.path if entry]; "
+    "from lmcache_ascend.store.service import start_for_engine; start_for_engine()"
+)
 
 
 def connect_or_start(settings: Settings, pool_bytes: int) -> socket.socket | None:
@@ -29,7 +34,9 @@ def connect_or_start(settings: Settings, pool_bytes: int) -> socket.socket | Non
         if connection := address.connect():
             return connection
         _start(settings, pool_bytes)
-    return address.connect()
+    if connection := address.connect():
+        return connection
+    raise ConnectionError(f"some process holds {address.file('lock')}, and does not listen")
 
 
 def _start(settings: Settings, pool_bytes: int) -> None:
@@ -37,7 +44,7 @@ def _start(settings: Settings, pool_bytes: int) -> None:
     import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     try:
         result = subprocess.run(
-            [sys.executable, "-m", "lmcache_ascend.store.service"],
+            [sys.executable, "-c", _PROGRAM],
             input=pickle.dumps((settings, pool_bytes)),  # not as arguments: they hold secrets
             env={**os.environ, "PYTHONPATH": import_path},
             stdout=subprocess.DEVNULL,

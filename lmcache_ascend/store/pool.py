@@ -7,6 +7,7 @@ import fcntl
 import mmap
 import os
 import platform
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,16 +27,25 @@ class Pool:
     """`size` bytes at `address` here, and behind `fd` for other processes.
 
     `populate` also clears and maps every page now, which a store that reads lower tiers into the
-    pool would otherwise pay for during its first hits.
+    pool would otherwise pay for during its first hits. `patience` is how many seconds to wait for
+    more memory to come free before settling for less, since workers may be letting go of the pool
+    of the store before this one.
     """
 
-    def __init__(self, wanted_bytes: int, populate: bool = False, host: Host | None = None) -> None:
+    def __init__(
+        self,
+        wanted_bytes: int,
+        populate: bool = False,
+        host: Host | None = None,
+        patience: float = 0.0,
+    ) -> None:
         self._host = host or Host(Path("/"))
         self.wanted_bytes = wanted_bytes
         self.notes: list[str] = []
         self.size = _round_up(max(wanted_bytes, 1), mmap.PAGESIZE)
         self.has_huge_pages = self._take_huge_pages()
         if not self.has_huge_pages:
+            self._await_room(patience)
             self._take_pages(populate or self._host.has_transparent_huge_pages())
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, seals)  # truncating it would SIGBUS the others
@@ -69,6 +79,13 @@ class Pool:
             return False
         self.size = size
         return True
+
+    def _await_room(self, patience: float) -> None:
+        best, deadline = self._host.room_for_pool(), time.monotonic() + patience
+        while (room := self._host.room_for_pool()) < self.size and time.monotonic() < deadline:
+            if room >= best + _STEP_BYTES:
+                best, deadline = room, time.monotonic() + patience
+            time.sleep(0.05)
 
     def _take_pages(self, populate: bool) -> None:
         size = min(self.size, self._host.room_for_pool() // mmap.PAGESIZE * mmap.PAGESIZE)

@@ -10,6 +10,7 @@ import gc
 import logging
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
@@ -29,10 +30,11 @@ from lmcache_ascend.store.tiers.specs import describe_tiers, make_backends
 if TYPE_CHECKING:
     from lmcache_ascend.store.store import Store
 
-logger = get_logger("lmcache_ascend.store.service")
+logger = get_logger(__name__)
 
 _FINISH_SECONDS = 25.0
 _REFUSE_SECONDS = 0.5
+_MEMORY_SECONDS = 5.0
 _MAX_LOG_BYTES = 1 << 20
 
 
@@ -64,6 +66,8 @@ def run(settings: Settings, pool_bytes: int, seat: Seat, foreground: bool) -> in
     """Serves until the store should leave. End the process with `leave` afterwards."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     get_logger("lmcache_ascend").setLevel(logging.INFO)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     stop_signals: list[int] = []
 
@@ -110,7 +114,7 @@ def _build(settings: Settings, pool_bytes: int, address: Address, wake_fd: int) 
     prepare_for_lmcache()
     backends = make_backends(settings)
     with ThreadPoolExecutor(1) as executor:
-        pool = executor.submit(Pool, pool_bytes, populate=bool(backends))
+        pool = executor.submit(Pool, pool_bytes, populate=bool(backends), patience=_MEMORY_SECONDS)
         from lmcache_ascend.store.store import Store
 
     store = Store(
@@ -151,7 +155,8 @@ def _detach(address: Address) -> None:
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
 
 
-def _start_for_engine() -> None:
+def start_for_engine() -> None:
+    """What `launcher` runs."""
     settings, pool_bytes = pickle.load(sys.stdin.buffer)
     address = Address.of(settings)
     try:
@@ -164,7 +169,3 @@ def _start_for_engine() -> None:
     except BaseException:
         logger.exception("the store has failed")
         leave(1)
-
-
-if __name__ == "__main__":
-    _start_for_engine()

@@ -80,6 +80,14 @@ def test_memory_that_goes_while_the_pool_is_filled_shrinks_it(host, monkeypatch)
     pool.close()
 
 
+def test_a_new_pool_waits_for_the_memory_of_the_old_one(host):
+    busy, rooms = host(), iter([0, 0, 0])
+    busy.room_for_pool = lambda: next(rooms, GIB)
+    pool = Pool(MIB, host=busy, patience=1000)
+    pool.close()
+    assert (pool.size, pool.notes) == (MIB, [])
+
+
 def test_no_memory_at_all_is_an_error(host):
     with pytest.raises(MemoryError, match="no memory to spare"):
         Pool(MIB, host=host(available=100 * MIB))

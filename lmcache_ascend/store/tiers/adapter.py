@@ -192,12 +192,13 @@ def _parse(spec: Spec, seconds: float) -> Any:
     if kind.isidentifier():  # or LMCache imports one adapter after another until it meets this one
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(f"lmcache.v1.distributed.l2_adapters.{kind}_l2_adapter")
-    defaults = {"request_timeout": seconds, "connection_timeout": seconds}
+    defaults = {"request_timeout": seconds, "connection_timeout": seconds / 2}
     text = json.dumps({**(defaults if kind == "valkey" else {}), **spec})
     (config,) = parse_args_to_l2_adapters_config(Namespace(l2_adapter=[text])).adapters
     if kind == "valkey":
-        from glide_sync import ServerCredentials
+        from glide_sync import Logger, LogLevel, ServerCredentials
 
+        Logger.set_logger_config(LogLevel.OFF)  # or each retry writes a line for each thread
         # The adapter passes the user name first, by position, where the client takes the password.
         if next(iter(inspect.signature(ServerCredentials).parameters)) == "password":
             config.username, config.password = config.password, config.username

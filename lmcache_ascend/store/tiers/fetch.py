@@ -35,7 +35,6 @@ class Fetch:
         # The next chunk alone is asked for first, so that a plain miss costs one short question.
         first = self._objects(range(known, min(known + 1, total)), range(hits, known))
         marks = self._marks() if self._lookup.first_chunk == hits == 0 else []
-        self._in_tier.clear()
         yield from self._probe(tier, self._names(first) + marks, deadline)
         if known < total and self._has(known, self._needs.full):
             rest = self._objects(range(known + 1, total), range(known, total))
@@ -45,10 +44,13 @@ class Fetch:
         reach = known
         while reach < total and self._has(reach, self._needs.full):
             reach += 1
-        self.known = max(self.known, reach)
-        if tier.is_readable and (end := self._resume_point(hits, reach)) > hits:
+        end = self._resume_point(hits, reach)
+        if tier.is_readable and end > hits:
             self.trouble = None
             yield from self._read(tier, known, hits, end)
+        self._in_tier.clear()  # what it claimed counts only if it came
+        if all(self._has(index, self._needs.full) for index in range(known, end)):
+            self.known = max(self.known, reach)
 
     def sources(self, hits: int) -> list[str]:
         return [self._sources.get(index, "memory") for index in range(hits)]

@@ -80,6 +80,8 @@ class Remote:
 
     def explain(self, error: BaseException) -> str:
         text = " ".join(str(error).split()) or type(error).__name__
+        if self._spec.get("tls_enable") and self._connection is None:
+            text += "; if its certificate is from an authority of your own, set SSL_CERT_FILE"
         return hide_secrets(text, self._spec)[:500]
 
     def close(self) -> None:

@@ -162,7 +162,7 @@ class Tier:
         for job, start in self._running.copy().items():
             limit = self._probe_seconds * (1 if job.lane is Lane.PROBE else _TRANSFER_PROBES)
             if now - start > limit:
-                self._trip(job.lane, f"a {job.lane.value} is unanswered after {limit:g} s")
+                self._trip(job.lane, f"no answer within {limit:g} s")
                 if job.lane is Lane.READ:
                     self._on_stuck_read(job.pinned)
         if self.problem and not self.jobs and now >= self._retry_time:

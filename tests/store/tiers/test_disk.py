@@ -295,7 +295,7 @@ def test_hits_in_memory_do_not_wait_behind_a_hung_disk(start, hang):
     rank.ask(A, seconds=100)
     assert rank.take(p.Found).end_chunk == 4
     store.advance(50)
-    assert "look-up is unanswered" in rank.usage().tier_problems["disk"]
+    assert "no answer within 60 s" in rank.usage().tier_problems["disk"]
     rank.ask(C)
     assert rank.take(p.Found).miss_reason == "tier_down"
     release.set()

@@ -1,0 +1,247 @@
+"""The store as a process, and its commands."""
+
+import contextlib
+import json
+import os
+import signal
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lmcache_ascend.store import admin
+from lmcache_ascend.store import protocol as p
+from lmcache_ascend.store.address import Address
+from lmcache_ascend.store.client import StoreClient, store_identity
+from lmcache_ascend.testing.process import LoggedProcess
+from lmcache_ascend.testing.remotes import SECRET
+from lmcache_ascend.testing.store import PATIENCE_SECONDS, is_running, wait_until
+from tests.store.peers import Peer, dense, prompt
+
+pytestmark = pytest.mark.slow
+
+A, B = prompt("a", 8), prompt("b", 8)
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-c", "import sys, lmcache_ascend.cli.main as m; sys.exit(m.main())"]
+ENGINE = """
+import os, time
+from lmcache_ascend.config import load_settings
+from lmcache_ascend.store.client import store_identity
+from tests.store.peers import connect, dense, prompt
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+secret = open(os.devnull)
+os.dup2(secret.fileno(), 77)
+rank = connect(load_settings(), engine="child").attach(dense())
+rank.save(prompt("a", 8))
+rank.lease(prompt("a", 8))
+rank.reserve(prompt("b", 8))
+print("identity", store_identity(load_settings()), flush=True)
+time.sleep(1000)
+"""
+
+
+@pytest.fixture
+def spawn(private_store, tmp_path):
+    processes = []
+
+    def start(*command, **env):
+        env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
+        processes.append(LoggedProcess(command, tmp_path / f"{len(processes)}.log", env))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.end(grace_s=0)
+
+
+def run(*arguments):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+
+
+def namespaces():
+    unshare = ["unshare", "--map-current-user", "--keep-caps", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this kernel gives no namespaces to this user")
+    return unshare
+
+
+def wait_for_line(process, words):
+    def has_come():
+        assert process.is_running(), process.read_log()
+        return words in process.read_log()
+
+    wait_until(has_come, words)
+
+
+def test_the_store_is_detached_from_the_engine_that_started_it(private_store, spawn, join, valkey):
+    engine = spawn(sys.executable, "-c", ENGINE, LMCACHE_REMOTE_URL=valkey.url)
+    wait_for_line(engine, "identity")
+    rank, pid = join().attach(dense()), private_store.status().pid
+    process = Path(f"/proc/{pid}")
+    assert f"PPid:\t{engine.pid}\n" not in (process / "status").read_text()
+    assert os.getsid(pid) != os.getsid(engine.pid)
+    assert os.sched_getaffinity(pid) >= os.sched_getaffinity(0)
+    assert not (process / "fd/77").exists() or os.readlink(process / "fd/77") != os.devnull
+    assert "torch_npu" not in (process / "maps").read_text()
+    shown = (process / "cmdline").read_text(), private_store.read_log(), run("status").stdout
+    assert "valkey at" in shown[2] and SECRET not in "".join(shown)
+
+    engine.end(grace_s=0)
+    assert private_store.wait_until_idle().pid == pid
+    assert (rank.hit(A), rank.hit(B)) == ((8, None), (0, "never_seen"))
+
+
+def test_one_store_serves_a_crowd_and_outlasts_a_pause_and_bad_clients(private_store):
+    settings = private_store.settings()
+    with contextlib.ExitStack() as stack:
+        older = Address(Address.of(settings).directory, version=0)
+        older.create()
+        stack.enter_context(older.listen())
+        clients = [StoreClient(settings, p.Hello(str(n), "model"), workers=2) for n in range(6)]
+        peers = [stack.enter_context(contextlib.closing(Peer(client))) for client in clients]
+        assert len({peer.welcome.generation for peer in peers}) == 1
+        assert peers[0].welcome.pool_bytes == 2 * 2**27
+        assert "runs beside it" in peers[0].welcome.notes[0]
+        assert private_store.read_log().count("the store is ready") == 1
+
+        rank, pid = peers[0].attach(dense()), private_store.status().pid
+        rank.save(A)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            rank.ask(A)
+            with pytest.raises(TimeoutError, match="starting, stopped or stuck"):
+                admin.read_status(settings, timeout=0.5)
+            assert rank.channel.receive(0.5) == []
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert rank.expect(p.Found).end_chunk == 8
+
+        for garbage in struct.pack("<I", 2**31), struct.pack("<I", 3) + b"\xc1\xc1\xc1":
+            with Address.of(settings).connect() as stranger:
+                stranger.settimeout(PATIENCE_SECONDS)
+                stranger.sendall(garbage)
+                assert b"refused a message" in stranger.makefile("rb").read()
+        assert rank.hit(A + prompt("long", 1) * 100_000) == (8, "never_seen")
+        assert private_store.status().pid == pid
+
+
+def test_after_kill_9_loads_finish_and_the_next_store_is_warm(private_store, join, tmp_path):
+    settings = private_store.settings(local_disk=str(tmp_path), max_local_disk_size=1.0)
+    identity, rank = store_identity(settings), join(settings).attach(dense())
+    rank.save(A)
+    found, generation = rank.lease(A), rank.welcome.generation
+    private_store.wait_for(lambda status: not status.tier_jobs)
+    private_store.kill()
+    rank.expect(p.Lost)
+    rank.verify(found, A)
+    rank.rejoin()
+    assert rank.welcome.generation != generation and store_identity(settings) == identity
+    assert rank.hit(A) == (0, "ranks_not_ready")
+    assert rank.attach(dense()).load(A).tiers == ["disk"] * 8
+
+    record = json.loads(run("status", "--json").stdout)
+    assert [tier["name"] for tier in record["tiers"]] == ["memory", "disk"]
+    assert record["engines"][0]["layouts"] == ["layout dense"]
+    assert run("clear").returncode == 0
+    assert rank.hit(A)[0] == 0 and not list(tmp_path.rglob("*.kv"))
+
+
+def test_the_foreground_store_takes_over_outlives_engines_and_finishes_its_writes(
+    private_store, spawn, join, tmp_path
+):
+    rank = join()
+    disk = {"LMCACHE_LOCAL_DISK": str(tmp_path / "disk"), "LMCACHE_MAX_LOCAL_DISK_SIZE": "1"}
+    store = spawn(*COMMAND, "store", "--workers", "2", **disk)
+    rank.expect(p.Lost)
+    rank.rejoin()
+    assert (private_store.status().pid, rank.welcome.pool_bytes) == (store.pid, 2 * 2**27)
+    second = run("store")
+    assert second.returncode == 1 and f"process {store.pid} runs the store" in second.stderr
+
+    rank.attach(dense()).save(A)
+    rank.close()
+    private_store.wait_for(lambda status: not status.engines)
+    rank = join().attach(dense(size=1 << 20))
+    rank.save(prompt("large", 100))
+    rank.usage()
+    rank.close()
+    store.terminate()
+    wait_until(lambda: not is_running(store.pid), "the store to stop", 30)
+    assert len(list(tmp_path.rglob("*.kv"))) == 108
+    assert "the store has stopped" in store.read_log()
+
+
+def test_containers_share_a_store_by_mounting_its_directory(private_store, spawn, join, tmp_path):
+    unshare = namespaces()
+
+    def container(name, *command):
+        (inside := tmp_path / name).mkdir()
+        script = 'mount --bind "$0" "$LMCACHE_ASCEND_STORE_DIR" && '
+        script += 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"'
+        shell = "sh", "-c", script, str(private_store.directory)
+        return spawn(*unshare, *shell, *command, LMCACHE_ASCEND_STORE_DIR=str(inside))
+
+    wait_for_line(container("store", *COMMAND, "store"), "the store is ready")
+    engine = container("engine", sys.executable, "-c", ENGINE)
+    wait_for_line(engine, f"identity {store_identity(private_store.settings())}")
+    assert private_store.status().pid == 1
+    engine.end(grace_s=0)
+    private_store.wait_until_idle()
+    with contextlib.closing(join().attach(dense())) as rank:
+        assert rank.hit(A) == (8, None)
+
+
+SMALL_DISK = """
+import subprocess, sys
+from tests.store.peers import LocalStore, prompt
+
+def start():
+    store = LocalStore(local_disk=sys.argv[1], max_local_disk_size=1.0, tier_timeout=60.0)
+    store.settle()
+    return store, store.rank()
+
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100k", "none", sys.argv[1]], check=True)
+store, rank = start()
+rank.save(prompt("a", 20))
+for _ in range(3):
+    store.advance(10)
+    assert "No space left on device" in store.settle().tiers[1].problem
+assert rank.hit(prompt("a", 20)) == (20, None)
+store.close()
+subprocess.run(["mount", "-o", "remount,bind,ro", sys.argv[1]], check=True)
+store, rank = start()
+assert "Read-only file system" in store.settle().tiers[1].problem
+assert rank.load(prompt("a", 20)).tiers == ["disk"] * 12
+store.close()
+"""
+
+
+def test_a_disk_that_is_really_full_or_read_only_keeps_serving(tmp_path):
+    command = [*namespaces(), sys.executable, "-c", SMALL_DISK, str(tmp_path)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("serving without the disk tier") == 2
+
+
+def test_a_wrong_lmcache_is_reported_with_its_cure(private_store, tmp_path, monkeypatch):
+    (tmp_path / "lmcache-0.1.dist-info").mkdir()
+    (tmp_path / "lmcache-0.1.dist-info/METADATA").write_text("Name: lmcache\nVersion: 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    client = StoreClient(private_store.settings(), p.Hello("engine", "model"), 1)
+    with contextlib.closing(client):
+        (lost,) = client.receive(PATIENCE_SECONDS)
+        assert "lmcache 0.1 is installed" in lost.reason
+        assert "pip install --no-deps lmcache==" in lost.reason
+        monkeypatch.setattr(sys, "path", sys.path[1:])
+        Peer(client).close()
+
+
+def test_commands_say_when_there_is_no_store_and_start_none(private_store):
+    hello = p.Hello("engine", "model", problem="its cache is not supported")
+    with contextlib.closing(StoreClient(private_store.settings(), hello, 1)):
+        for command in "status", "clear":
+            result = run(command)
+            assert result.returncode == 1 and "no store runs in" in result.stderr
+        assert json.loads(run("status", "--json").stdout)["running"] is False
