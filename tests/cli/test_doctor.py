@@ -177,7 +177,8 @@ def test_tiers_that_do_not_work(tmp_path):
     levels = [found[name].level for name in ("storage manager", "disk", "remote", "tiers")]
     assert levels == ["info", "warning", "warning", "problem"]
     assert "Not a directory" in found["disk"].detail
-    assert "refused" in found["remote"].detail
+    assert found["remote"].detail.startswith("valkey at 127.0.0.1:")
+    assert "No module" not in found["remote"].detail
     assert "hunter2" not in str(found)
 
 
