@@ -83,7 +83,7 @@ class Engine:
         }
         (rendered,) = self.processor.renderer.render_cmpl([prompt | extras])
         sent = self.processor.process_inputs("r", rendered, SamplingParams(), ("generate",))
-        sent.prompt_token_ids = np.array(sent.prompt_token_ids, np.int32)  # as its client sends them
+        sent.prompt_token_ids = np.array(sent.prompt_token_ids, np.int32)  # as they are sent
         got = MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(sent))
         if self.receiver is not None:
             got.mm_features = self.receiver.get_and_update_features(got.mm_features)
