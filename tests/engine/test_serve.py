@@ -1,0 +1,225 @@
+"""`vllm serve` at TP=2 over HTTP: a hit, its metrics, and 32 clients through each fault."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from lmcache_ascend.core.groups import Cut
+from lmcache_ascend.store import protocol
+from lmcache_ascend.store.client import StoreClient
+from lmcache_ascend.testing import connector
+from lmcache_ascend.testing.device import Npu
+from lmcache_ascend.testing.store import PrivateStore, wait_until
+from tests.engine.helpers import CHUNK, metric, tokens
+
+pytestmark = pytest.mark.engine
+
+ROOT = Path(__file__).parents[2]
+OURS = "vllm:lmcache_ascend_"
+PROMPTS = [tokens(CHUNK + 5, seed) for seed in range(32)]
+
+
+class Hands:
+    """Methods that vLLM adds to each worker, for /collective_rpc."""
+
+    def overwrite_caches(self):
+        connector.overwrite_caches(self)
+
+    def hold_copies_back(self):
+        Npu().set(patience=1 << 30)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    from lmcache_ascend.testing.server import Server
+
+    path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)])
+    with (
+        contextlib.closing(PrivateStore(pool_gib=1 / 16)) as store,
+        Server(
+            tiny_model("dense"),
+            log=tmp_path_factory.mktemp("serve") / "vllm.log",
+            env=store.env | {"PYTHONPATH": path, "LMCACHE_ASCEND_STRICT": "1"},
+            kv_transfer_config=connector.KV_TRANSFER_CONFIG,
+            tensor_parallel_size=2,
+            dtype="float32" if Npu().is_fake else "auto",
+            max_num_seqs=32,
+            max_num_batched_tokens=2048,
+            enable_prompt_tokens_details=True,
+            worker_extension_cls=f"{__name__}.Hands",
+        ) as running,
+    ):
+        running.store = store
+        yield running
+
+
+def body(prompt, **fields):
+    return {"prompt": prompt, "temperature": 0, "max_tokens": 1, "logprobs": 5} | fields
+
+
+def ask(server, prompt, **fields):
+    """The first token's likeliest candidates, and the tokens that were not computed."""
+    reply = server.post("/v1/completions", body(prompt, return_tokens_as_token_ids=True, **fields))
+    cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    return reply["choices"][0]["logprobs"]["top_logprobs"][0], cached
+
+
+def wipe(server):
+    wait_until(lambda: metric(server.get("/metrics"), "vllm:kv_cache_usage_perc") == 0, "no load")
+    server.post("/reset_prefix_cache")
+    server.post("/collective_rpc", {"method": "overwrite_caches"})
+
+
+@pytest.fixture(scope="module")
+def crowd(server):
+    """Has all 32 clients ask at once, checks their answers, and says how many were hits."""
+    with ThreadPoolExecutor(len(PROMPTS)) as clients:
+        cold = list(clients.map(lambda prompt: ask(server, prompt), PROMPTS))
+        assert [cached for _, cached in cold] == [0] * len(PROMPTS)
+
+        def run(meanwhile=lambda: None, askers=range(len(PROMPTS))):  # noqa: B008
+            wipe(server)
+            replies = {i: clients.submit(ask, server, PROMPTS[i]) for i in askers}
+            meanwhile()
+            for i, reply in replies.items():
+                # Batches differ from the cold run's, so the last bits may.
+                best, expected = max(reply.result()[0].values()), max(cold[i][0].values())
+                assert best == pytest.approx(expected, abs=1e-3 if Npu().is_fake else 0.1)
+            return sum(reply.result()[1] == CHUNK for reply in replies.values())
+
+        yield run
+
+
+def assert_caching_resumes(server, seed, record_property):
+    prompt, start = tokens(CHUNK + 1, seed), time.monotonic()
+
+    def hits():
+        server.post("/reset_prefix_cache")
+        return ask(server, prompt)[1] == CHUNK
+
+    wait_until(hits, "a hit")
+    record_property("seconds_until_a_hit", time.monotonic() - start)
+    server.store.wait_until_idle()
+
+
+def test_a_repeat_over_http_equals_a_device_hit(server):
+    prompt = tokens(3 * CHUNK + 9, seed="http")
+    assert ask(server, prompt)[1] == 0
+    on_device = ask(server, prompt)
+    wipe(server)
+    assert ask(server, prompt) == on_device == (on_device[0], 3 * CHUNK)
+
+
+def test_metrics_explain_each_token_and_hold_all_that_the_dashboard_names(server):
+    before, prompt = server.get("/metrics"), tokens(2 * CHUNK + 9, seed="metrics")
+    ask(server, prompt[:6])
+    ask(server, prompt)
+    wipe(server)
+    ask(server, prompt)
+
+    def gained(name, **labels):
+        return metric(server.get("/metrics"), name, **labels) - metric(before, name, **labels)
+
+    wait_until(lambda: gained(OURS + "asked_tokens_total") == 6 + 2 * len(prompt), "the counts")
+    assert gained(OURS + "hit_tokens_total", tier="memory") == 2 * CHUNK
+    for reason, count in {"too_short": 6, "never_seen": 2 * CHUNK, "partial_chunk": 18}.items():
+        assert gained(OURS + "missed_tokens_total", reason=reason) == count
+    assert gained(OURS + "moved_bytes_total", direction="load") > 0
+    assert gained("vllm:prompt_tokens_cached_by_source_total", source="host") == 2 * CHUNK
+    text = server.get("/metrics")
+    assert metric(text, OURS + "limit_bytes", tier="memory") == 2 * 2**30 / 16
+    assert metric(text, OURS + "store_up") == 1
+    dashboard = (ROOT / "examples/grafana-dashboard.json").read_text()
+    named = set(re.findall(r"vllm:\w+", dashboard))
+    assert named and named <= set(re.findall(r"^# TYPE (\S+)", text, re.MULTILINE))
+
+
+def test_the_crowd_hits(crowd):
+    assert crowd() == len(PROMPTS)
+
+
+def test_a_stopped_store_costs_misses_only(server, crowd, record_property):
+    pid = server.store.status().pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert crowd() == 0
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert metric(server.get("/metrics"), OURS + "missed_tokens_total", reason="deadline") > 0
+    assert_caching_resumes(server, "stopped", record_property)
+
+
+def test_half_of_the_clients_hang_up(server, crowd):
+    def cancel_the_others():
+        for prompt in PROMPTS[16:]:
+            with contextlib.closing(http.client.HTTPConnection(server.url[7:])) as connection:
+                request = json.dumps(body(prompt, max_tokens=2000, ignore_eos=True, stream=True))
+                headers = {"Content-Type": "application/json"}
+                connection.request("POST", "/v1/completions", request, headers)
+                assert connection.getresponse().status == 200
+
+    assert crowd(cancel_the_others, range(16)) == 16
+    wipe(server)
+    server.store.wait_until_idle()
+
+
+def test_a_killed_store_costs_misses_only(server, crowd, record_property):
+    crowd(server.store.kill)
+    assert_caching_resumes(server, "killed", record_property)
+
+
+@contextlib.contextmanager
+def other_engine(store):
+    """A bare client of the store. Yields a function that sends a message and awaits an answer."""
+    with contextlib.closing(StoreClient(store.settings(), protocol.Hello("x", "x"), 2)) as client:
+
+        def exchange(message, answer):
+            if message:
+                client.send(message)
+            return wait_until(
+                lambda: next((m for m in client.receive(1) if isinstance(m, answer)), None), "it"
+            )
+
+        welcome = exchange(None, protocol.Welcome)
+        os.close(welcome.pool_fd)
+        shape = protocol.GroupShape(0, Cut(1), welcome.pool_bytes // 16)
+        shard = protocol.Shard(b"x" * 32, (shape,), "x")
+        exchange(protocol.Attach(welcome.generation, 0, shard), protocol.Turn)
+        yield client, exchange
+
+
+def test_a_pool_full_of_leases_costs_saves_only(server, crowd, record_property):
+    keys = [bytes([i]) * 32 for i in range(17)]
+    with other_engine(server.store) as (client, exchange):
+        wanted = [protocol.Wanted(keys[i + 1], i, 0, keys[i] if i else b"") for i in range(16)]
+        exchange(protocol.Reserve(0, wanted), protocol.Reserved)
+        client.send(protocol.Commit(0, True))
+        assert exchange(protocol.Lookup(0, (0,), 0, keys[1:], 0), protocol.Found).end_chunk == 16
+        assert crowd() == crowd() == 0
+        assert metric(server.get("/metrics"), OURS + "dropped_objects_total", reason="pool_full")
+    assert_caching_resumes(server, "leases", record_property)
+
+
+@pytest.mark.fake_npu
+def test_a_killed_engine_lets_go_of_everything_and_publishes_nothing_unwritten(server):
+    """The last test: it ends the server."""
+    stored = tokens(CHUNK + 1, seed="stored")
+    ask(server, stored)
+    wipe(server)
+    with other_engine(server.store), ThreadPoolExecutor(1) as client:
+        objects = server.store.wait_until_idle().objects
+        server.post("/collective_rpc", {"method": "hold_copies_back"})
+        ask(server, tokens(CHUNK + 1, seed="half written"))
+        client.submit(ask, server, stored)
+        server.store.wait_for(lambda status: status.leases and status.reservations == 2)
+        server.process.end(0)
+        assert server.store.wait_until_idle().objects == objects
+    assert "KV caching is off" not in server.read_log()
