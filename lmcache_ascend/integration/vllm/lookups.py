@@ -80,6 +80,10 @@ class Lookups:
         return all(host.welcome is not None and not host.stalled for host in self._hosts)
 
     @property
+    def generations(self) -> list[int]:
+        return [host.welcome.generation for host in self._hosts if host.welcome]
+
+    @property
     def has_mail(self) -> bool:
         return any(relay.outbox for relay in self._relays.values())
 

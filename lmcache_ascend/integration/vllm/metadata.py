@@ -27,6 +27,8 @@ class StepPlan(base.KVConnectorMetadata):
     saves: list[Save] = field(default_factory=list)
     # Pools from which no later plan will load.
     retired_generations: list[int] = field(default_factory=list)
+    # The pools that the scheduler uses now, one for each host whose store it has heard from.
+    generations: list[int] = field(default_factory=list)
     # For the stores of other hosts, by the rank that passes it on.
     mail: dict[int, list[Message]] = field(default_factory=dict)
 

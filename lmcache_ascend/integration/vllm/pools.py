@@ -15,6 +15,9 @@ class Pools:
         self.retired: set[int] = set()  # the scheduler will plan no more loads from these
         self.live: Pool | None = None
 
+    def __len__(self) -> int:
+        return len(self._by_generation)
+
     def open(self, welcome: Welcome) -> None:
         try:
             if welcome.generation not in self._by_generation:
@@ -31,6 +34,13 @@ class Pools:
             if generation in self._by_generation:
                 return generation, self._by_generation[generation]
         return None
+
+    def retire_before(self, generations: Collection[int]) -> None:
+        """The scheduler has moved on to these. It may never have heard of the ones before."""
+        mapped = list(self._by_generation)
+        for index, generation in enumerate(mapped):
+            if generation in generations:
+                self.retired.update(mapped[:index])
 
     def close_retired(self, in_use: Collection[Pool | None]) -> None:
         for generation in list(self.retired):

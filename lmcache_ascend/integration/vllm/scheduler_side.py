@@ -276,6 +276,7 @@ class SchedulerSide:
         if tracker.errands:
             lookups.run_errands()
         plan.retired_generations, lookups.retired_generations = lookups.retired_generations, []
+        plan.generations = lookups.generations
 
 
 def _lookahead_tokens(vllm_config: Any) -> int:

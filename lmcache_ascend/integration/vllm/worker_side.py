@@ -119,8 +119,9 @@ class WorkerSide:
                 self._queue_saves()
         for message in plan.mail.get(self.rank, ()):
             self._channel.send(message)
-        if plan.retired_generations:
+        if plan.retired_generations or len(self.pools) > 1:
             with self._lock:
+                self.pools.retire_before(plan.generations)
                 self.pools.retired.update(plan.retired_generations)
             self._channel.wake()
 

@@ -1,0 +1,145 @@
+"""What must hold. The rig's model adds the main rule: no block is read with wrong bytes."""
+
+from collections import deque
+
+from tests.simulation.scenario import COPY_FAULTS, LOOKUP_SECONDS
+
+_RELAY_STEPS = 25  # a relayed lookup is given its steps, however slow they are
+_STUCK_STEPS = 3000
+
+
+class Checks:
+    def __init__(self, simulation):
+        self._simulation = simulation
+        self._rig, self._seen = simulation.rig, simulation.seen
+        self._blocks = self._rig.scheduler.kv_cache_manager.block_pool
+        self._owed = set()  # (rank, request id) of each load that has yet to be reported
+        self._failed = set()  # requests with a load that was reported as failed
+        self._deferred = {}  # request id -> its local hit, and the time and step of the first None
+        self._last_progress = 0
+        self._footprint = None
+        self._rig.hooks.listeners.append(self._watch_hook)
+        self._watch_frees()
+
+    @property
+    def has_loads(self):
+        return bool(self._owed)
+
+    def after_step(self):
+        unused = sum(not block.ref_cnt and not block.is_null for block in self._blocks.blocks)
+        assert unused == self._blocks.get_num_free_blocks(), "the free list is corrupt"
+        steps = self._seen["steps"]
+        assert steps - self._last_progress < _STUCK_STEPS, (
+            f"the engine is stuck, with {[*self._rig.requests.values()]}"
+        )
+        if steps % 64 == 0:
+            self._check_stores()
+
+    def finished(self, request):
+        self._last_progress = self._seen["steps"]
+        self._deferred.pop(request.id, None)
+        may_fail = request.id in self._failed and self._simulation.scenario.failure_policy == "fail"
+        self._failed.discard(request.id)
+        excused = request.finish_reason == "abort" or (
+            may_fail and request.finish_reason == "error"
+        )
+        assert request.answered or excused, f"{request} got no answer, or a wrong one"
+
+    def at_rest(self):
+        """Every request has finished, and every fault and copy has ended."""
+        assert not self._rig.requests and not self._rig.scheduler.requests, "a request is left"
+        assert not self._owed, f"loads were never reported: {self._owed}"
+        assert self._blocks.get_num_free_blocks() == len(self._blocks.blocks) - 1, "a block is held"
+        assert not len(self._rig.connector.scheduler.tracker), "the tracker has an entry left"
+        self._check_stores()
+        for host in self._simulation.hosts:
+            status = host.store.status()
+            assert not status.leases, "a lease is left"
+            assert not status.reservations, "a reservation is left"
+        for rank in self._simulation.ranks:
+            side = rank.connector.worker
+            assert not side.loads and not side.saves, "a copy is left"
+            assert rank.worker.model.block_0_is_untouched(), "the placeholder block was written"
+
+    def nothing_has_grown(self):
+        """At rest, the connector's containers hold no more than they did at first."""
+        connectors = [self._rig.connector, *(rank.connector for rank in self._simulation.ranks)]
+        sizes = _container_sizes(connectors)
+        self._footprint = self._footprint or sizes
+        grown = {k: n for k, n in sizes.items() if n > 2 * self._footprint.get(k, 0) + 24}
+        assert not grown, f"these keep growing: {grown}"
+        for rank in self._simulation.ranks:
+            assert len(rank.connector.worker.pools) == 1, "a dead pool is mapped"
+
+    def _check_stores(self):
+        for host in self._simulation.hosts:
+            if host.store is not None:
+                host.store.check_integrity()
+
+    def _watch_frees(self):
+        free_blocks = self._blocks.free_blocks
+
+        def checked(blocks, *arguments, **keywords):
+            blocks = list(blocks)
+            free_blocks(blocks, *arguments, **keywords)
+            assert all(b.ref_cnt >= 0 or b.is_null for b in blocks), "a block was freed twice"
+
+        self._blocks.free_blocks = checked
+
+    def _watch_hook(self, call):
+        if call.hook == "get_num_new_matched_tokens":
+            self._offered(*call.arguments, call.result[0])
+        elif call.hook == "update_state_after_alloc" and call.arguments[2]:
+            if self._rig.connector.scheduler.loads_async:
+                request_id = call.arguments[0].request_id
+                self._owed.update((rank, request_id) for rank in range(len(self._rig.workers)))
+        elif call.hook == "get_transfer_results":
+            self._reported(call.rank, call.result.finished_recving, call.result.failed_recving)
+        elif call.hook == "get_finished":
+            self._reported(call.rank, call.result[1] or (), ())
+        elif call.hook == "reset_cache":
+            self._deferred.clear()
+
+    def _offered(self, request, local_tokens, tokens):
+        if tokens is not None:
+            self._deferred.pop(request.request_id, None)
+            assert 0 <= tokens < request.num_tokens - local_tokens, "a hit leaves no token to run"
+            return
+        self._seen["deferred_lookups"] += 1
+        now, step = self._simulation.clock.now, self._seen["steps"]
+        local, since, first_step, last_step = self._deferred.get(request.request_id, (-1, 0, 0, 0))
+        if local != local_tokens or step > last_step + 1:  # it may have been looked up anew
+            since, first_step = now, step
+        self._deferred[request.request_id] = local_tokens, since, first_step, step
+        steps_allowed = _RELAY_STEPS if self._simulation.scenario.hosts > 1 else 0
+        assert now - since <= LOOKUP_SECONDS + 0.02 or step - first_step <= steps_allowed, (
+            f"request {request.request_id} has waited {now - since:.3f} s for a lookup"
+        )
+
+    def _reported(self, rank, finished, failed):
+        for request_id in finished:
+            assert (rank, request_id) in self._owed, "a load was reported twice, or never asked for"
+            self._owed.remove((rank, request_id))
+        self._failed.update(failed)
+        self._seen["failed_loads"] += len(failed)
+        may_fail = self._simulation.has_bug or set(COPY_FAULTS) & {
+            *self._simulation.scenario.faults
+        }
+        assert may_fail or not failed, "a promised load failed on a healthy device"
+
+
+def _container_sizes(roots):
+    """The entries of all that our objects hold, by the class and attribute that holds them."""
+    sizes, seen, pending = {}, set(), [("", root) for root in roots]
+    while pending:
+        name, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | set | deque):
+            sizes[name] = sizes.get(name, 0) + len(value)
+            pending += [(name, v) for v in (value.values() if isinstance(value, dict) else value)]
+        elif type(value).__module__.startswith(("lmcache_ascend.", "tests.simulation.ranks")):
+            fields = getattr(value, "__dict__", {})
+            pending += [(f"{type(value).__name__}.{key}", item) for key, item in fields.items()]
+    return sizes

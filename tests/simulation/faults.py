@@ -1,0 +1,138 @@
+"""What goes wrong. Each fault is a method that says whether it struck, and ends by itself."""
+
+import os
+
+from lmcache_ascend.core.groups import Cut
+from lmcache_ascend.store import protocol
+from lmcache_ascend.testing import emulator
+from lmcache_ascend.testing.fake import streams
+from tests.simulation.hosts import LATENCY_SECONDS, Channel
+from tests.simulation.scenario import LOOKUP_SECONDS
+
+LONGEST_SECONDS = 4 * LOOKUP_SECONDS
+
+
+class Faults:
+    def __init__(self, simulation):
+        self._simulation = simulation
+        self._clock, self._random = simulation.clock, simulation.random
+        self._npu = emulator.load()
+
+    def strike(self):
+        if faults := self._simulation.scenario.faults:
+            fault = self._random.choice(faults)
+            self._simulation.seen[fault] += getattr(self, fault)()
+
+    def slow_store(self):
+        host = self._random.choice(self._simulation.hosts)
+        host.latency = self._random.choice([0.003, 0.01, LOOKUP_SECONDS / 2])
+        self._later(lambda: setattr(host, "latency", LATENCY_SECONDS))
+        return True
+
+    def stalled_store(self):
+        host = self._random.choice(self._simulation.hosts)
+        if not host.is_running:
+            return False
+        host.stall()
+        self._later(host.resume)
+        return True
+
+    def killed_store(self):
+        host = self._random.choice(self._simulation.hosts)
+        if host.store is None or self._random.random() < 0.5:  # a restart is costly to simulate
+            return False
+        host.kill()
+        self._later(host.start)
+        return True
+
+    def crashing_store(self):
+        """It dies again as soon as it is back, while the engine takes no step."""
+        host = self._random.choice(self._simulation.hosts)
+        if not host.is_running or self._random.random() < 0.8:
+            return False
+        for _ in range(2):
+            host.kill()
+            host.start()
+            self._clock.advance(0.02)
+        return True
+
+    def cleared_store(self):
+        """As by `lmcache-ascend clear`."""
+        return self._visit([protocol.Clear()])
+
+    def full_pool(self):
+        """Another engine reserves all that it can, and dies before it has written anything."""
+        shard = protocol.Shard(b"other", (protocol.GroupShape(0, Cut(1), 64),), "other")
+        pages = self._simulation.scenario.pool_pages
+        wanted = [protocol.Wanted(self._random.randbytes(32), 0, 0) for _ in range(pages)]
+        return self._visit([protocol.Reserve(0, wanted)], shard)
+
+    def lagging_rank(self):
+        rank = self._random.choice(self._simulation.ranks)
+        rank.patience = self._random.choice([8, 20, 60])
+        rank.is_asleep = self._random.random() < 0.3
+
+        def recover():
+            rank.patience, rank.is_asleep = self._simulation.scenario.patience, False
+
+        self._later(recover)
+        return True
+
+    def failed_copy(self):
+        return self._spoil_copies("fail_copies", self._random.choice([1, 3, 12, 100]))
+
+    def refused_copy(self):
+        """One at a time: a second may hit torch's task queue, whose errors stop any engine."""
+        streams.flush()
+        return self._spoil_copies("reject_copies", 1)
+
+    def long_pause(self):
+        """Such as a compilation: longer than every deadline of ours."""
+        if self._random.random() < 0.7:  # it outlasts the other faults, and so hides them
+            return False
+        self._clock.advance(11)
+        return True
+
+    def reset_cache(self):
+        return self._simulation.rig.scheduler.reset_connector_cache()
+
+    def new_weights(self):
+        """vLLM allows this only while no step is in flight and no request waits for a load."""
+        rig = self._simulation.rig
+        others = len(rig.scheduler.requests) - len(rig.scheduler.running)
+        holds_blocks = others and any(
+            request.status.name != "RUNNING" and request.num_computed_tokens
+            for request in rig.scheduler.requests.values()
+        )
+        if rig.core.batch_queue or holds_blocks or self._simulation.checks.has_loads:
+            return False
+        assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+        self._simulation.clients.change_weights()
+        return True
+
+    def _spoil_copies(self, switch, count):
+        self._npu.set(**{switch: count}, fail_after=self._random.randrange(4))
+        self._later(lambda: self._npu.set(**{switch: 0}))
+        return True
+
+    def _visit(self, messages, shard=None):
+        host = self._random.choice(self._simulation.hosts)
+        if not host.is_running:
+            return False
+        channel = Channel(host, protocol.Hello(f"visitor {self._clock.now}", "other"))
+
+        def on_news():
+            for answer in channel.receive():
+                if isinstance(answer, protocol.Welcome):
+                    os.close(answer.pool_fd)
+                    if shard:
+                        channel.send(protocol.Attach(answer.generation, 0, shard))
+                    for message in messages:
+                        channel.send(message)
+
+        channel.on_news = on_news
+        self._later(channel.close)
+        return True
+
+    def _later(self, action):
+        self._clock.after(self._random.uniform(0, LONGEST_SECONDS), action)

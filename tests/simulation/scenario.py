@@ -1,0 +1,81 @@
+"""What a seed decides before the first request."""
+
+import random
+from dataclasses import dataclass
+
+FAULTS = (
+    "slow_store",
+    "stalled_store",
+    "killed_store",
+    "crashing_store",
+    "cleared_store",
+    "full_pool",
+    "lagging_rank",
+    "failed_copy",
+    "refused_copy",
+    "long_pause",
+    "reset_cache",
+    "new_weights",
+)
+COPY_FAULTS = ("failed_copy", "refused_copy")
+CACHES = ("dense", "mla", "window", "state", "window+state")
+
+SPAN = 4  # tokens in a block
+MAX_PROMPT = 56
+MAX_OUTPUT = 12
+LOOKUP_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Scenario:
+    seed: int
+    caches: str
+    drafts: int
+    tensor_ranks: int
+    stages: int
+    hosts: int
+    async_scheduling: bool
+    prefix_caching: bool
+    priorities: bool
+    step_tokens: int
+    device_requests: float  # how many of the longest requests fit on the device
+    pool_pages: int  # an object takes one
+    chunk_tokens: int
+    patience: int  # how often a healthy device says "not yet" before a copy ends
+    route: str
+    copier: str
+    failure_policy: str
+    faults: tuple[str, ...]
+
+    @classmethod
+    def of(cls, seed):
+        draw = random.Random(seed)
+        caches = CACHES[seed % len(CACHES)]
+        tensor_ranks, stages = draw.choice([(1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2)])
+        route = draw.choice(["direct", "staged", "staged", "bounce"])
+        return cls(
+            seed=seed,
+            caches=caches,
+            drafts=draw.choice([0, 0, 2]),
+            tensor_ranks=tensor_ranks,
+            stages=stages,
+            hosts=min(draw.choice([1, 1, 2]), tensor_ranks * stages),
+            async_scheduling=draw.random() < 0.6,
+            # Without it, vLLM keeps no recurrent state at block boundaries.
+            prefix_caching=draw.random() < 0.6 or "state" in caches,
+            priorities=draw.random() < 0.3,
+            step_tokens=draw.choice([24, 64, 256]),
+            device_requests=draw.choice([1.1, 1.5, 2, 4]),
+            pool_pages=draw.choice([30, 200, 800]),
+            chunk_tokens=draw.choice([1, 2, 2, 3]) * SPAN,
+            patience=draw.choice([0, 2, 5]),
+            route=route,
+            copier="kernel" if route == "direct" or draw.random() < 0.8 else "torch",
+            failure_policy="fail" if "state" in caches else draw.choice(["fail", "recompute"]),
+            # Faults hide each other's effects, so each seed has only some.
+            faults=tuple(fault for fault in FAULTS if draw.random() < 0.6),
+        )
+
+    @property
+    def ranks(self):
+        return self.tensor_ranks * self.stages
