@@ -38,6 +38,11 @@ _REASONS = {
     "store_down": "were asked for while the store was starting or down",
     "bypassed": "were in requests that cannot use the cache, such as those for prompt logprobs",
 }
+_LOSSES = {
+    "refused_objects": "were not saved: the pool was full of loads, or of one long prompt",
+    "unwritten_objects": "did not reach a lower tier, which was behind or in trouble",
+    "damaged_objects": "in lower tiers were damaged, and have been deleted",
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -103,12 +108,9 @@ def findings(status: Status) -> Iterator[str]:
         if count / total >= _MIN_SHARE:
             why = _REASONS.get(reason, f"missed for this reason: {reason.replace('_', ' ')}")
             yield f"{count / total:.0%} of {unit} {why}."
-    if count := status.counts.get("refused_objects"):
-        yield f"{count} objects were not saved: the pool was full of loads or of one long prompt."
-    if count := status.counts.get("unwritten_objects"):
-        yield f"{count} objects did not reach a lower tier, which was behind or in trouble."
-    if count := status.counts.get("damaged_objects"):
-        yield f"{count} objects in lower tiers were damaged, and have been deleted."
+    for name, what in _LOSSES.items():
+        if name in status.counts:
+            yield f"{status.counts[name]} objects {what}."
 
 
 def describe(status: Status) -> Iterator[str]:

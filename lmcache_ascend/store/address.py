@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import stat
+import struct
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from lmcache_ascend.config import Settings
 from lmcache_ascend.store.protocol import VERSION
 
 _MAX_SOCKET_PATH_BYTES = 107
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Address:
                     connection.connect(path)
             except (FileNotFoundError, ConnectionRefusedError):
                 return None
+            # Whoever owns a directory above this one could have swapped it since it was checked.
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
+                raise PermissionError(f"the store in {self.directory} is another user's")
             cleanup.pop_all()
         return connection
 

@@ -77,6 +77,7 @@ def run(settings: Settings, pool_bytes: int, seat: Seat, foreground: bool) -> in
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
+    gc.disable()  # importing torch makes much to walk, and little garbage
     try:
         store = _build(settings, pool_bytes, seat.address, wake_fd)
     except Exception as error:
@@ -93,6 +94,7 @@ def run(settings: Settings, pool_bytes: int, seat: Seat, foreground: bool) -> in
     logger.info("the store is ready in %s, with %s", seat.address.directory, tiers)
     gc.freeze()  # or each full collection would walk all of torch
     gc.set_threshold(20_000, 20, 50)
+    gc.enable()
     sys.setswitchinterval(0.001)  # a lookup waits this long behind a tier's thread
     server = Server(store, seat.listener, wake_fd)
     server.serve(until=lambda: bool(stop_signals))

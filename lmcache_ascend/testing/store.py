@@ -1,6 +1,7 @@
 """A host store of a test's own, and the check that the test leaves nothing behind in it."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -58,8 +59,8 @@ class PrivateStore:
         }
 
     def settings(self, **changes: Any) -> Settings:
-        values = {"store_dir": str(self.directory), "max_local_cpu_size": self._pool_gib}
-        return Settings(**(values | changes))
+        settings = Settings(store_dir=str(self.directory), max_local_cpu_size=self._pool_gib)
+        return dataclasses.replace(settings, **changes)
 
     def status(self) -> Status:
         """Waits for the store to be there."""

@@ -23,6 +23,7 @@ from tests.store.peers import Peer, dense, prompt
 pytestmark = pytest.mark.slow
 
 A, B = prompt("a", 8), prompt("b", 8)
+WANTED = [p.Wanted(key, 0, 0) for key in B]
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-c", "import sys, lmcache_ascend.cli.main as m; sys.exit(m.main())"]
 ENGINE = """
@@ -104,7 +105,14 @@ def test_one_store_serves_a_crowd_and_outlasts_a_pause_and_bad_clients(private_s
         assert len({peer.welcome.generation for peer in peers}) == 1
         assert peers[0].welcome.pool_bytes == 2 * 2**27
         assert "runs beside it" in peers[0].welcome.notes[0]
-        assert private_store.read_log().count("the store is ready") == 1
+        for number in range(3):  # LMCache would log each allocation that it refuses
+            peers[1].attach(dense(size=(100 + number) << 20)).send(p.Reserve(number, WANTED))
+            peers[1].send(p.Commit(number, True))
+        peers[1].usage()
+        assert [line.split()[2] for line in private_store.read_log().splitlines()] == [
+            "WARNING",
+            "INFO",
+        ]
 
         rank, pid = peers[0].attach(dense()), private_store.status().pid
         rank.save(A)

@@ -58,7 +58,7 @@ class _Arena:
 
 class AdapterConnection:
     def __init__(self, spec: Spec, seconds: float) -> None:
-        config = _parse(spec, seconds)
+        config = _configure(spec, seconds)
         self._seconds = seconds
         # The S3 adapter knows only virtual hosts, but puts this name at the start of the path.
         self._namespace = "/".join(filter(None, (spec.get("s3_path"), format.NAMESPACE)))
@@ -181,7 +181,7 @@ class AdapterConnection:
         raise TimeoutError(f"the server did not answer within {self._seconds:g} s")
 
 
-def _parse(spec: Spec, seconds: float) -> Any:
+def _configure(spec: Spec, seconds: float) -> Any:
     kind = str(spec.get("type"))
     if kind == "resp":
         raise ValueError('the resp adapter loses writes and never reconnects: use "valkey"')
@@ -196,13 +196,22 @@ def _parse(spec: Spec, seconds: float) -> Any:
     text = json.dumps({**(defaults if kind == "valkey" else {}), **spec})
     (config,) = parse_args_to_l2_adapters_config(Namespace(l2_adapter=[text])).adapters
     if kind == "valkey":
-        from glide_sync import Logger, LogLevel, ServerCredentials
-
-        Logger.set_logger_config(LogLevel.OFF)  # or each retry writes a line for each thread
-        # The adapter passes the user name first, by position, where the client takes the password.
-        if next(iter(inspect.signature(ServerCredentials).parameters)) == "password":
-            config.username, config.password = config.password, config.username
+        _prepare_valkey(config)
     return config
+
+
+def _prepare_valkey(config: Any) -> None:
+    from glide_sync import Logger, LogLevel, ServerCredentials
+    from lmcache.v1.distributed.l2_adapters.valkey.worker_pool import ValkeyWorkerPool
+
+    Logger.set_logger_config(LogLevel.OFF)  # or each retry writes lines
+    # The adapter passes the user name first, by position, where the client takes the password.
+    if next(iter(inspect.signature(ServerCredentials).parameters)) == "password":
+        config.username, config.password = config.password, config.username
+    # An adapter that fails to connect leaks three descriptors, so its pool goes first.
+    names = "username", "password", "connection_timeout", "tls_enable", "cluster_mode"
+    options = {name: getattr(config, name) for name in (*names, "database_id")}
+    ValkeyWorkerPool(config.startup_nodes, num_workers=1, **options).close()
 
 
 def _by_size(items: Sequence[Item], indices: Sequence[int]) -> list[list[int]]:

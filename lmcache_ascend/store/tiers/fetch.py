@@ -71,7 +71,7 @@ class Fetch:
 
     def _in_memory(self, index: int, kind: Kind) -> Stored | None:
         node = self._memory.nodes.get(self._place(index, kind))
-        return node and (node.ready.get(kind.name) or node.arriving.get(kind.name))
+        return (node.ready.get(kind.name) or node.arriving.get(kind.name)) if node else None
 
     def _names(self, objects: Iterable[tuple[int, Kind]]) -> list[bytes]:
         keys = self._lookup.keys

@@ -163,7 +163,9 @@ class LowerTiers:
 
         def end(job: Job) -> None:
             outcomes = job.result if job.succeeded else [Outcome.MISSING] * len(batch)
-            intact, failed, damaged = [], [], []
+            intact: list[Stored] = []
+            failed: list[Stored] = []
+            damaged = []
             for stored, item, outcome in zip(batch, items, outcomes, strict=True):
                 stored.read, stored.tiers = None, tier.bit
                 (intact if outcome is Outcome.READ else failed).append(stored)

@@ -1,7 +1,9 @@
 """A remote tier: checksums, health checks and reconnection around a connection that has none."""
 
 import contextlib
+import gc
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -46,6 +48,11 @@ class Remote:
             _close_aside(old)
         try:
             self._connection = self._connect()
+        except Exception as error:
+            # Its frames hold a half-built client, whose threads end only when that is freed.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect(1)
+            raise
         finally:
             self._has_tried.set()
         self._connection.put([_CANARY])

@@ -1,6 +1,7 @@
 """Remote tiers against real servers. Each store here stands for a host."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -178,9 +179,13 @@ def test_failed_attempts_to_connect_leave_no_descriptor_or_thread(valkey):
     (remote,) = make_backends(Settings(remote_url=valkey.url.replace(SECRET, "x"), tier_timeout=30))
     fail_to_open()
     before = count()
-    for _ in range(10):
-        fail_to_open()
-    wait_until(lambda: count() < before + 10, "them to be freed", 20)
+    gc.disable()  # the store collects rarely
+    try:
+        for _ in range(20):
+            fail_to_open()
+        wait_until(lambda: count() < before + 20, "them to be freed", 20)
+    finally:
+        gc.enable()
 
 
 def test_a_user_name_and_a_database_are_used(host, valkey, client):
@@ -267,6 +272,13 @@ def test_lmcache_s_own_specs_pass_through_with_checksums(host, tmp_path, kind):
         rank.save(A)
         store.settle()
         assert path.read_bytes() == good
+
+
+def test_a_spec_s_eviction_block_is_obeyed(host, tmp_path):
+    spec = {"type": "fs_native", "base_path": str(tmp_path), "num_read_workers": 2}
+    spec |= {"max_capacity_gb": 6 * PAGE / 2**30, "eviction": {"eviction_policy": "LRU"}}
+    fill(host, l2_adapters=(spec,))
+    wait_until(lambda: len(list(tmp_path.rglob("*.data"))) <= 8, "the adapter to evict")
 
 
 @pytest.mark.parametrize(
