@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# Test files at a time. Each may take 6 GiB. On real NPUs, which engines cannot share, use 0.
+JOBS ?= 2
 
 # Without cached bytecode, every engine that a test starts takes a minute longer.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,7 +30,7 @@ check: lint ## the quick loop: lint, and the tests that take no time
 
 test: check ## every test, with real engines on the fake NPU
 	scripts/install-test-servers.sh
-	$(BIN)/pytest -q -m "slow or engine" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "slow or engine" -n $(JOBS) --dist loadfile $(ARGS)
 
 test-releases: setup ## the schedulers of older vllm-ascend releases, each in its own environment
 	$(BIN)/python scripts/test_releases.py $(ARGS)

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.layouts.families import since
-from tests.releases.conftest import log  # noqa: F401
 from tests.releases.stores import Store
 
 _PR_SET_PDEATHSIG = 1
@@ -91,6 +90,8 @@ def start(store, npu):
     with ExitStack() as running:
 
         def start(*connector, **options):
+            if not since("0.18"):
+                options["swap_space"] = 0  # its default for eight ranks is 32 GiB
             if not since("0.11"):
                 options["worker_cls"] = "lmcache_ascend.integration.vllm.ascend_0_9_2.Worker"
             return running.enter_context(Rig(*connector, environ=store.env | _SETTINGS, **options))

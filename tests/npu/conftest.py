@@ -1,9 +1,6 @@
 import contextlib
-import logging
 
 import pytest
-
-from lmcache_ascend.log import get_logger
 
 
 @pytest.fixture
@@ -30,13 +27,7 @@ def bench(npu):
 
 
 @pytest.fixture
-def logged():
-    """The lines that the copy path logs. vLLM's logger, above ours, may hide them from caplog."""
-    lines, logger = [], get_logger("lmcache_ascend.npu")
-    handler, level = logging.Handler(), logger.level
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield lines
-    logger.removeHandler(handler)
-    logger.setLevel(level)
+def logged(on_log):
+    lines = []
+    on_log.append(lambda record: lines.append(record.getMessage()))
+    return lines

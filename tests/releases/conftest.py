@@ -1,7 +1,6 @@
 """These tests run on whichever release is installed; scripts/test_releases.py goes through all."""
 
 import itertools
-import logging
 from contextlib import ExitStack, closing
 
 import pytest
@@ -61,16 +60,3 @@ def start(store, npu, monkeypatch):
             for connector in ours_in(rig.connector):
                 assert connector.scheduler is None or not len(connector.scheduler.tracker)
         store.wait_until_idle()
-
-
-@pytest.fixture
-def log():
-    """The lines that we log. vLLM's logger does not pass them on to `caplog`."""
-    lines, logger = [], logging.getLogger("vllm.lmcache_ascend")
-    handler, level = logging.Handler(), logger.level
-    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield lines
-    logger.setLevel(level)
-    logger.removeHandler(handler)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lmcache_ascend.store import protocol as p
 from lmcache_ascend.store.objects import Kind, object_name
-from lmcache_ascend.store.tiers import format
+from lmcache_ascend.store.tiers import format, tier
 from lmcache_ascend.store.tiers.disk import Disk
 from lmcache_ascend.store.tiers.tier import Item, Outcome
 from tests.store.peers import PAGE, dense, hybrid, prompt
@@ -213,7 +213,7 @@ def test_files_are_private_and_those_of_others_are_never_touched(start, tmp_path
     store.settle()
     assert stat.S_IMODE(path_of(tmp_path, B[0]).stat().st_mode) == 0o660
     rank.send(p.Clear())
-    assert [tier.used_bytes for tier in rank.expect(p.Status).tiers] == [0, 0]
+    assert [each.used_bytes for each in rank.expect(p.Status).tiers] == [0, 0]
     assert rank.hit(B)[0] == 0 and all(path.exists() for path in others)
 
 
@@ -227,9 +227,7 @@ def test_a_killed_store_s_leftovers_do_no_harm(start, tmp_path, usage):
     assert not (tmp_path / format.NAMESPACE / "incoming").exists()
 
 
-def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(
-    start, tmp_path, caplog
-):
+def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(start, tmp_path, log):
     (tmp_path / "mount").touch()
     store, rank = start(local_disk=str(tmp_path / "mount/cache"))
     rank.save(A)
@@ -238,7 +236,7 @@ def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(
         store.settle()
     assert (rank.hit(A), rank.hit(B)) == ((8, None), (0, "never_seen"))
     assert "Not a directory; make LMCACHE_LOCAL_DISK" in rank.usage().tier_problems["disk"]
-    assert caplog.text.count("serving without the disk tier") == 1
+    assert "".join(log).count("serving without the disk tier") == 1
     (tmp_path / "mount").unlink()
     store.advance(10)
     store.wait_for(lambda status: not status.tiers[1].problem)
@@ -308,6 +306,7 @@ def test_the_deadline_gives_what_has_arrived_and_a_stuck_read_keeps_its_memory(
     start, hang, monkeypatch
 ):
     fill(start, A)
+    monkeypatch.setitem(tier._THREADS, tier.Lane.READ, 8)
     store, rank = start()
     monkeypatch.setattr(Disk, "read_batch_bytes", 1)
     blocked, release = hang("read", when=lambda disk, items: items[0].depth >= 6)

@@ -162,10 +162,10 @@ def test_a_server_that_is_down_at_start_killed_or_frozen_costs_only_misses(host,
             assert host(server.url)[1].hit(keys) == (4, None)
 
 
-def test_a_wrong_password_is_reported_without_either_password(host, valkey, caplog):
+def test_a_wrong_password_is_reported_without_either_password(host, valkey, log):
     store, _ = host(valkey.url.replace(SECRET, "another-secret"))
     assert "WRONGPASS" in problem(store)
-    assert "secret" not in repr(store.store.status()) + caplog.text
+    assert "secret" not in repr(store.store.status()) + "".join(log)
 
 
 def test_failed_attempts_to_connect_leave_no_descriptor_or_thread(valkey):

@@ -21,13 +21,6 @@ def engine_config(model_folder):
 
 
 @pytest.fixture
-def warnings(caplog):
-    """Our warnings so far. vLLM's logger does not pass records on to pytest's handler."""
-    from lmcache_ascend.log import get_logger
-
-    logger = get_logger("lmcache_ascend")
-    logger.addHandler(caplog.handler)
-    yield lambda: list(
-        {id(r): r.getMessage() for r in caplog.records if "lmcache" in r.name}.values()
-    )
-    logger.removeHandler(caplog.handler)
+def warnings(log):
+    """Gives our warnings so far."""
+    return lambda: [line.partition(" ")[2] for line in log if line.startswith("WARNING")]
