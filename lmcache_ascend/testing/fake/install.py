@@ -1,14 +1,23 @@
 """Builds the fake `torch_npu`, and mends what else would fail on a host with no accelerator."""
 
-import multiprocessing
 import sys
-from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from lmcache_ascend.testing.fake import aten, hccl, interpreter, loopback, npu, pinning, sleep
+from lmcache_ascend.testing.fake import (
+    acl,
+    aten,
+    hccl,
+    interpreter,
+    loopback,
+    npu,
+    pinning,
+    sleep,
+    startup,
+)
 from lmcache_ascend.testing.fake.imports import absent, add_module, after_import
 from lmcache_ascend.testing.fake.operators import (
     attention,
@@ -29,6 +38,7 @@ def install() -> None:
     loopback.install()
     interpreter.install()
     extension.install()
+    startup.install()
     _redirect_accelerator()
     _fill_torch_npu()
     _add_vendor_packages()
@@ -91,11 +101,14 @@ def _mend_other_packages() -> None:
     # vLLM's wheel has this CUDA extension, which Ascend's build of vLLM leaves out.
     sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     after_import("torchvision.extension", _define_torchvision_schemas)
-    after_import("vllm.model_executor.models.registry", _inspect_models_in_a_fork)
     after_import("vllm_ascend._build_info", _match_the_chip)
     after_import("vllm_ascend.device_allocator.camem", sleep.patch_allocator)
     for module, function in triton_kernels.REPLACEMENTS:
-        after_import(module, lambda found, new=function: setattr(found, new.__name__, new))  # type: ignore[misc]
+        after_import(module, partial(_replace, function))
+
+
+def _replace(function: Any, module: Any) -> None:
+    setattr(module, function.__name__, function)
 
 
 def _define_torchvision_schemas(extension: Any) -> None:
@@ -106,29 +119,7 @@ def _define_torchvision_schemas(extension: Any) -> None:
             torch.library.define(f"torchvision::{name}", schema)
 
 
-def _inspect_models_in_a_fork(registry: Any) -> None:
-    """vLLM imports everything again in a new process, to spare a device that a fork would break."""
-    run_in_new_process = registry._run_in_subprocess
-
-    def run(inspect: Callable[[], object]) -> object:
-        if multiprocessing.current_process().daemon:
-            return run_in_new_process(inspect)
-        reader, writer = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=lambda: writer.send(inspect()))
-        with reader:
-            with writer:
-                child.start()
-            try:
-                return reader.recv()
-            except EOFError:
-                return run_in_new_process(inspect)  # which says what is wrong
-            finally:
-                child.join()
-
-    registry._run_in_subprocess = run
-
-
 def _match_the_chip(build_info: Any) -> None:
     """vllm-ascend is built for one chip, and for our purposes its builds differ only in this."""
     if hasattr(build_info, "__device_type__"):
-        build_info.__device_type__ = f"A{npu.acl.runtime.get('chip')}"
+        build_info.__device_type__ = f"A{acl.runtime.get('chip')}"

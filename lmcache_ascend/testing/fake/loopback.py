@@ -3,7 +3,7 @@
 import functools
 import os
 import socket
-import sys
+from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,8 @@ def install() -> None:
     os.environ.setdefault("VLLM_HOST_IP", _HOST)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     after_import("vllm.utils.network_utils", _probe_ports_on_loopback)
-    sys.modules["torch.distributed.rendezvous"].TCPStore = _tcp_store  # type: ignore[attr-defined]
+    for module in ("torch.distributed.rendezvous", "vllm.distributed.utils"):
+        after_import(module, lambda found: setattr(found, "TCPStore", _tcp_store))
 
 
 class _LoopbackSocket(socket.socket):
@@ -27,16 +28,19 @@ class _LoopbackSocket(socket.socket):
 
 
 def _probe_ports_on_loopback(network_utils: Any) -> None:
+    # multiprocessing sends a socket to a child by its exact type.
+    reduction.register(_LoopbackSocket, reduction._reduce_socket)  # type: ignore[attr-defined]
     network_utils.socket = SimpleNamespace(**vars(socket) | {"socket": _LoopbackSocket})
 
 
 def _tcp_store(host_name: str, port: int, is_master: bool = False, **options: Any) -> Any:
     """A store listens on every interface, whatever its host name, unless it is given a socket."""
-    if is_master:
-        options["master_listen_fd"] = _listener(port)
+    if is_master and options.get("master_listen_fd") is None:
+        listener = _listener(port)
+        port, options["master_listen_fd"] = listener.getsockname()[1], listener.dup().detach()
     return dist.TCPStore(host_name, port, is_master=is_master, **options)
 
 
 @functools.cache  # stores on one port share one server
-def _listener(port: int) -> int:
-    return socket.create_server((_HOST, port)).detach()
+def _listener(port: int) -> socket.socket:
+    return socket.create_server((_HOST, port))

@@ -1,0 +1,74 @@
+"""Lets a plain `vllm serve` or `vllm.LLM` start on the fake NPU, and in reasonable time."""
+
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+from lmcache_ascend.log import get_logger
+from lmcache_ascend.testing.fake.imports import after_import
+
+logger = get_logger(__name__)
+
+# vLLM profiles its largest batch at start, and its own defaults take a CPU many minutes.
+_SMALL_BATCHES = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
+
+
+def install() -> None:
+    after_import("vllm.engine.arg_utils", _adjust_servers)
+    after_import("vllm.v1.engine.llm_engine", _adjust_offline_engines)
+    after_import("vllm.model_executor.models.registry", _inspect_models_in_a_fork)
+
+
+def adjust(arguments: Any) -> None:
+    """The fake cannot capture graphs. A batch size that the user gave stands."""
+    unset = {k: v for k, v in _SMALL_BATCHES.items() if getattr(arguments, k) is None}
+    # A batch must hold a token of each request and, without chunking, a whole prompt.
+    chunked = arguments.enable_chunked_prefill is not False
+    if not chunked or (arguments.max_num_seqs or 0) > _SMALL_BATCHES["max_num_batched_tokens"]:
+        unset.pop("max_num_batched_tokens", None)
+    changes = unset if arguments.enforce_eager else unset | {"enforce_eager": True}
+    if changes:
+        logger.warning("This is the fake NPU, so the engine runs with %s", changes)
+        vars(arguments).update(changes)
+
+
+def _adjust_servers(arg_utils: Any) -> None:
+    create = arg_utils.AsyncEngineArgs.create_engine_config
+
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        adjust(self)
+        return create(self, *args, **kwargs)
+
+    arg_utils.AsyncEngineArgs.create_engine_config = create_engine_config
+
+
+def _adjust_offline_engines(llm_engine: Any) -> None:
+    create = llm_engine.LLMEngine.from_engine_args.__func__
+
+    def from_engine_args(cls: type, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+        adjust(engine_args)
+        return create(cls, engine_args, *args, **kwargs)
+
+    llm_engine.LLMEngine.from_engine_args = classmethod(from_engine_args)
+
+
+def _inspect_models_in_a_fork(registry: Any) -> None:
+    """vLLM imports everything again in a new process, to spare a device that a fork would break."""
+    run_in_new_process = registry._run_in_subprocess
+
+    def run(inspect: Callable[[], object]) -> object:
+        if multiprocessing.current_process().daemon:
+            return run_in_new_process(inspect)
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=lambda: writer.send(inspect()))
+        with reader:
+            with writer:
+                child.start()
+            try:
+                return reader.recv()
+            except EOFError:
+                return run_in_new_process(inspect)  # which says what is wrong
+            finally:
+                child.join()
+
+    registry._run_in_subprocess = run
