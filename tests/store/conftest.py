@@ -3,7 +3,6 @@ import contextlib
 import pytest
 
 from lmcache_ascend.testing.remotes import valkey as valkey
-from lmcache_ascend.testing.store import private_store as private_store
 from tests.store.peers import LocalStore, connect
 
 
