@@ -136,6 +136,20 @@ COMPRESSED_FLASH = COMPRESSED | {
     "num_hidden_layers": 43,
     "compress_ratios": [0, 0, *[4, 128] * 20, 4],
 }
+_RINGS = COMPRESSED | {
+    "model_type": "deepseek_v41",
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "num_hidden_layers": 5,
+    "compress_ratios": [0, 2, 2, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3],
+    "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 64,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [],
+    "image_token_id": 5,
+}
+RINGS = _RINGS | {"text_config": _RINGS}
 _MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "self_attn.o_proj"]
 DENSE_MODULES = _MLP + [f"self_attn.{name}_proj" for name in "qkv"]
 _EXPERTS = [f"mlp.experts.{n}" for n in range(4)] + ["mlp.shared_experts"]

@@ -13,6 +13,7 @@ from tests.layouts.families import (
     LLAMA,
     MLA,
     RECURRENT,
+    RINGS,
     SHARING,
     SPARSE,
     WINDOW,
@@ -95,6 +96,9 @@ CASES = {
     "KV sharing": Case(Family(SHARING), "1 layers of bfloat16[128x2x256]", since("0.22")),
     "recurrent": Case(Family(RECURRENT, SNAPSHOTS), "keeping snapshot", since("0.18")),
     "compressed": Case(Family(COMPRESSED, TINY_BLOCKS), "4096 tokens a block", since("0.22")),
+    "compressed, with rings": Case(
+        Family(RINGS, {"num_gpu_blocks_override": 64}), "keeping all", since("0.35")
+    ),
     "EAGLE draft with more heads": Case(
         Family(LLAMA | {"num_hidden_layers": 6}, drafting("eagle3"), draft=EAGLE3),
         "bfloat16[128x4x128]",
@@ -124,6 +128,7 @@ def round_trip(family):
                 for tensor in members([caches[name] for name in group.layer_names])
             ]
             for index, group in enumerate(cache_config.kv_cache_groups)
+            if getattr(group, "prefix_cacheable", True)
         }
     assert groups.keys() == views.keys()
     assert [shape.block_bytes for shape in shard.groups] == [g.block_bytes for g in groups.values()]

@@ -19,6 +19,7 @@ GROUPS = {
     "recurrent": [Group(STATE_SPAN), *[Group(STATE_SPAN, Retention.SNAPSHOT)] * 2],
     "EAGLE draft with more heads": [FULL],
     "sparse, packed C8": [FULL],
+    "compressed, with rings": [FULL, Group(32, Retention.NONE), *[Group(128, Retention.NONE)] * 3],
 }
 
 
@@ -44,7 +45,7 @@ def test_a_familys_own_caches_are_restored_exactly(start, rigs, in_child, name):
     family = CASES[name].family
     if not CASES[name].exists:
         pytest.skip("this release does not have the layout")
-    blueprint = in_child(blueprints.draw, family, {"num_gpu_blocks_override": 48})
+    blueprint = in_child(blueprints.draw, family, {"num_gpu_blocks_override": 64})
     drafts = {layer for layer in blueprint.views if ".layers.6." in layer}
     assert bool(drafts) == bool(family.draft)
     if name == "KV sharing":
