@@ -6,28 +6,31 @@ from lmcache_ascend.log import get_logger
 
 pytest_plugins = ["lmcache_ascend.testing.fixtures"]
 
+_logger = get_logger("lmcache_ascend")
+_listeners = []
+_make_record = logging.getLogRecordFactory()
+
+
+def _tell_listeners(*arguments, **keywords):
+    record = _make_record(*arguments, **keywords)
+    if (record.name or "").startswith(_logger.name):
+        for listener in _listeners:
+            listener(record)
+    return record
+
+
+# Not `caplog` or a handler: vLLM removes those whenever it sets its logging up.
+logging.setLogRecordFactory(_tell_listeners)
+
 
 @pytest.fixture
 def on_log():
-    """Functions added to this list get each record that we log.
-
-    Not by `caplog` or a handler: vLLM removes those whenever it sets its logging up.
-    """
-    listeners, logger = [], get_logger("lmcache_ascend")
-    make_record, level = logging.getLogRecordFactory(), logger.level
-
-    def tell_listeners(*arguments, **keywords):
-        record = make_record(*arguments, **keywords)
-        if (record.name or "").startswith(logger.name):
-            for listener in listeners:
-                listener(record)
-        return record
-
-    logging.setLogRecordFactory(tell_listeners)
-    logger.setLevel(logging.INFO)
-    yield listeners
-    logger.setLevel(level)
-    logging.setLogRecordFactory(make_record)
+    """Functions added to this list get each record that we log."""
+    level = _logger.level
+    _logger.setLevel(logging.INFO)
+    yield _listeners
+    _listeners.clear()
+    _logger.setLevel(level)
 
 
 @pytest.fixture
