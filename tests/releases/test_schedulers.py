@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from lmcache_ascend.config import SettingsError
 from lmcache_ascend.testing.rig import FULL, STATE, WINDOW, Caches, Image, prompt
 from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import HIT, LONG, each, needs, next_turn, offers, warm
@@ -118,10 +119,18 @@ def test_window_groups_are_restored(start, log, scheduler):
 
 @needs("0.23", "an external hit for recurrent state")
 @each(ALL)
-def test_state_groups_are_restored(start, scheduler):
-    rig = warm(start(scheduler, caches=Caches([FULL, STATE], num_blocks=24, layers=1)))
+def test_state_groups_are_restored(start, log, scheduler):
+    caches = Caches([FULL, STATE], num_blocks=24, layers=1)
+    if scheduler.name == "BalanceScheduler" and since("0.30"):
+        with pytest.raises(SettingsError, match="Remove enable_balance_scheduling"):
+            start(scheduler, caches=caches)
+        return
+    rig = warm(start(scheduler, caches=caches))
     assert rig.generate(LONG, 4).restored == 896
-    _check_crowd(rig, scheduler)
+    needs_prefill_engine = "Recompute" in scheduler.name and not since("0.30")
+    assert any("gives wrong answers" in line for line in log) == needs_prefill_engine
+    if not needs_prefill_engine:
+        _check_crowd(rig, scheduler)
 
 
 @each(STOCK)

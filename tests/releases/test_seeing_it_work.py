@@ -34,7 +34,7 @@ def unsupported(vllm_config):
 def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log, tmp_path):
     (tmp_path / "file").touch()
     environ = own_store.env | {
-        "LMCACHE_MAX_LOCAL_CPU_SIZE": "16MB",
+        "LMCACHE_MAX_LOCAL_CPU_SIZE": "4MB",
         "LMCACHE_LOCAL_DISK": str(tmp_path / "file/kv"),
         "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
     }
@@ -52,7 +52,8 @@ def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log
 
     first = prompt(4000, seed=1)
     warm(rig, first)
-    for seed in range(2, 2 + own_store.status().tiers[0].limit_bytes // (1 << 20)):
+    (shape,) = rig.workers[0].connector.worker._shard.groups
+    for seed in range(2, 3 + (4 << 20) // (15 * shape.object_bytes(0))):  # 15 chunks each
         warm(rig, prompt(4000, seed=seed))
     for _ in range(3):
         assert rig.generate(first, kv_transfer_params={"lmcache.skip_save": True}).restored == 0

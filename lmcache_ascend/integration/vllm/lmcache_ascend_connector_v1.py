@@ -24,6 +24,8 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
         super().__init__(vllm_config, role, *([kv_cache_config] if kv_cache_config else []))
         settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         is_scheduler = role == base.KVConnectorRole.SCHEDULER
+        if is_scheduler:
+            releases.check_scheduler(vllm_config, kv_cache_config)
         self.tally = Tally()
         self.guard = Guard(self.tally, settings.strict)
         self.scheduler: SchedulerSide | None = None
@@ -84,6 +86,7 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
 
     set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
+    @guarded(False)
     def may_load_async(self, request: Any) -> bool:
         return self.scheduler is not None and self.scheduler.may_hit(request)
 
@@ -133,9 +136,11 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
 
     request_finished_all_groups = request_finished
 
+    @guarded(False)
     def has_pending_push_work(self) -> bool:
         return self.scheduler is not None and self.scheduler.lookups.has_mail
 
+    @guarded(())
     def take_events(self) -> Iterable[Any]:
         return self.scheduler.events.take() if self.scheduler and self.scheduler.events else ()
 
@@ -215,6 +220,7 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
         block_ids, self._invalid_blocks = self._invalid_blocks, set()
         return block_ids
 
+    @guarded(None)
     def build_connector_worker_meta(self) -> WorkerMail | None:
         worker = self.worker
         return WorkerMail({worker.rank: worker.take_mail()}) if worker and worker.mail else None

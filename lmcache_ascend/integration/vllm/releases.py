@@ -10,7 +10,11 @@ from typing import Any, Literal
 from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from lmcache_ascend.config import SettingsError
 from lmcache_ascend.core.groups import Group, Retention
+from lmcache_ascend.log import get_logger
+
+logger = get_logger(__name__)
 
 Load = Literal["async", "sync", "none"]
 FailureChannel = Literal["request_ids", "block_ids", "none"]
@@ -49,6 +53,7 @@ class Release:
     sync_only: tuple[str, ...] = ()  # schedulers that mishandle a request parked on a load
     sync_only_with_groups: tuple[str, ...] = ()  # those that do so if there are several groups
     resumes_state: bool = False  # takes an external hit for a model with recurrent state
+    expects_state_from_connector: str | None = None  # a scheduler; see `check_scheduler`
     failure_channel: FailureChannel = "none"
     saves_after_drafter: bool = False
     handshake: Literal["none", "shared", "own"] = "none"  # among MultiConnector's children
@@ -77,6 +82,7 @@ RELEASES = (
         "0.23.0",
         "set_xfer_handshake_metadata_pp_aware",
         resumes_state=True,
+        expects_state_from_connector="recompute",
         failure_channel="block_ids",
         handshake="shared",
     ),
@@ -84,6 +90,7 @@ RELEASES = (
         "0.30.0",
         "get_transfer_results",
         resumes_state=True,
+        expects_state_from_connector="balance",
         failure_channel="request_ids",
         handshake="shared",
     ),
@@ -91,6 +98,7 @@ RELEASES = (
         "0.35.0",
         "may_load_async",
         resumes_state=True,
+        expects_state_from_connector="balance",
         failure_channel="request_ids",
         handshake="own",
     ),
@@ -133,6 +141,36 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
         spans_hosts=release.handshake != "none",
         calls_worker_hooks=calls_hooks,
         shares_engine_id=release.shares_engine_id,
+    )
+
+
+def check_scheduler(vllm_config: Any, kv_cache_config: Any) -> None:
+    """Stops start-up where the mere presence of a connector would change answers.
+
+    Given any connector, some schedulers take a hit in the device's attention blocks whether or not
+    the recurrent state is there too, and count on the connector to send it. A prefill engine
+    always can, but a cache cannot, and switching caching off would not help.
+    """
+    scheduler = _scheduler_loop(vllm_config)
+    if not (
+        scheduler == installed_release().expects_state_from_connector
+        and vllm_config.cache_config.enable_prefix_caching
+        and kv_cache_config.has_mamba_layers
+        and len(kv_cache_config.kv_cache_groups) > 1
+    ):
+        return
+    cause = (
+        "With a KV connector, this release's %s resumes a model with recurrent state from the "
+        "device's prefix cache even if that lacks the state, and then gives wrong answers. "
+    )
+    if scheduler == "balance":
+        cure = "Remove enable_balance_scheduling from --additional-config."
+        raise SettingsError(cause % "balance scheduling" + cure)
+    # It runs only on decode engines, where a transfer connector beside us makes it right.
+    logger.warning(
+        cause + "Send it only requests that a transfer connector brings from a prefill engine, or "
+        "remove recompute_scheduler_enable from --additional-config.",
+        "RecomputeScheduler",
     )
 
 
