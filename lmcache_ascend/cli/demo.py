@@ -150,7 +150,8 @@ def _progress(what: str) -> Iterator[None]:
 
 def _write_prompt(llm: Any) -> list[int]:
     """A harbour's log and a question, just over PROMPT_TOKENS long in any tokenizer."""
-    tokenizer, document, tokens = llm.get_tokenizer(), "The harbour's log.", []
+    tokenizer, document = llm.get_tokenizer(), "The harbour's log."
+    tokens: list[int] = []
     while len(tokens) <= PROMPT_TOKENS:
         day = document.count("\n") + 1
         document += f"\nOn day {day} a ship left for {_PORTS[day % 7]} with {_CARGOES[day % 9]}."
