@@ -24,7 +24,7 @@ _PRODUCTS = ("mm", "addmm", "bmm")
 # One depends on the generator's state now, and the other changes a shape.
 _CANNOT_WAIT = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
-_libraries = []  # registrations last as long as their library
+_libraries: list[torch.library.Library] = []  # registrations last as long as their library
 
 
 def install() -> None:
