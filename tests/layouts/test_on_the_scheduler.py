@@ -40,11 +40,13 @@ def repeat(rig, tokens, on=None):
     return (on or rig).generate(tokens, max_tokens=4).restored
 
 
-@pytest.mark.parametrize("name", GROUPS if since("0.22") else [])
+def can_hit(name):
+    return CASES[name].exists and since("0.23" if name == "recurrent" else "0.22")
+
+
+@pytest.mark.parametrize("name", list(filter(can_hit, GROUPS)))
 def test_a_familys_own_caches_are_restored_exactly(start, rigs, in_child, name):
     family = CASES[name].family
-    if not CASES[name].exists:
-        pytest.skip("this release does not have the layout")
     blueprint = in_child(blueprints.draw, family, {"num_gpu_blocks_override": 64})
     drafts = {layer for layer in blueprint.views if ".layers.6." in layer}
     assert bool(drafts) == bool(family.draft)
