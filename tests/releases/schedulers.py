@@ -117,6 +117,8 @@ _SHIPPED = [scheduler for scheduler in _ascend_schedulers() if scheduler.name in
 # Its constructor has fallen behind vLLM's, so no engine at all starts with it.
 BROKEN = [s for s in _SHIPPED if s.name == "SchedulerDynamicBatch" and since("0.22")]
 ALL = STOCK + [scheduler for scheduler in _SHIPPED if scheduler not in BROKEN]
+# On 0.11 vLLM refuses a drafter together with asynchronous scheduling.
+DRAFTING = [scheduler for scheduler in ALL if since("0.18") or not scheduler.is_async]
 
 
 def named(*names):

@@ -93,7 +93,8 @@ def test_lmcaches_usual_settings_keep_their_meaning(start, setting, value, resto
 def test_routers_hear_of_the_hosts_blocks_by_the_devices_hashes(start, store):
     from vllm.config import KVEventsConfig
 
-    rig, events = start(kv_events_config=KVEventsConfig(True, publisher="null")), []
+    config = KVEventsConfig(True, publisher="zmq", endpoint="inproc://events")
+    rig, events = start(kv_events_config=config), []
     rig.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
 
     def heard(kind, medium):

@@ -59,7 +59,8 @@ class Worker(NPUWorker):
         return output
 
     def _runner_calls(self, name: str) -> bool:
-        return name in _names_used_by(type(self.model_runner))
+        runner: type = type(self.model_runner)
+        return name in _names_used_by(runner)
 
 
 @cache

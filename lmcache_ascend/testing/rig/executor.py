@@ -129,7 +129,7 @@ class Executor:
         """vLLM discards what a request computes after a reported failure, until it starts over."""
         results = getattr(output, "kv_connector_output", None)
         invalid = getattr(results, "invalid_block_ids", None) or set()
-        wrong = {}
+        wrong: dict[str, str] = {}
         for worker in self._workers:
             reads = worker.model.wrong_reads if worker.model else []
             wrong |= {read.work.request.id: f"rank {worker.rank}: {read}" for read in reads}

@@ -85,6 +85,7 @@ class Rig:
         self.core = engine.start_engine(self.vllm_config, executor, kv_cache_config)
         self.scheduler, self.connector = self.core.scheduler, self.core.scheduler.connector
         self._cleanup.callback(shut_down, self.connector)
+        self._cleanup.callback(self.scheduler.kv_event_publisher.shutdown)
         self.hooks.watch(self.connector, None)
         self.hooks.listeners.append(self._count_restored)
 

@@ -76,7 +76,7 @@ class Worker:
     def allocate(self, factory: CacheFactory, with_model: bool) -> None:
         with self.process():
             self.caches = factory(self.vllm_config)
-            self._stream.drain()
+            self._stream.synchronize()
         if with_model:
             self.model = Model(self.caches)
             self.model.fill(POISON)
