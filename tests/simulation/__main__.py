@@ -47,7 +47,7 @@ def _profile(simulation, requests):
     print("requests  CPU us/step  resident MiB  Python objects")
     for _ in range(_SAMPLES):
         start, steps = time.process_time(), simulation.seen["steps"]
-        simulation.run(requests / _SAMPLES)
+        simulation.run(requests // _SAMPLES)
         per_step = (time.process_time() - start) / (simulation.seen["steps"] - steps)
         gc.collect()
         with open("/proc/self/statm") as memory:

@@ -27,14 +27,16 @@ class PromptNpuConnector(NpuConnector):
 
 
 class Rank:
-    def __init__(self, worker, channel, clock, random, patience):
+    def __init__(self, worker, clock, random, patience):
         self.worker, self.connector = worker, worker.connector
         self.patience = patience
         self.is_asleep = False  # its transfer thread gets no turn
         self._clock, self._random = clock, random
         self._due = None
         self._set_switch = emulator.load().lib.emu_set
-        channel.on_news = self.wake
+        if side := self.connector.worker:  # there is none if a bug has spoilt its start
+            side._channel.on_news = self.wake
+            self.wake()
         enter = worker.process
 
         @contextlib.contextmanager

@@ -29,23 +29,23 @@ LOOKUP_SECONDS = 0.05
 @dataclass(frozen=True)
 class Scenario:
     seed: int
-    caches: str
-    drafts: int
-    tensor_ranks: int
-    stages: int
-    hosts: int
-    async_scheduling: bool
-    prefix_caching: bool
-    priorities: bool
-    step_tokens: int
-    device_requests: float  # how many of the longest requests fit on the device
-    pool_pages: int  # an object takes one
-    chunk_tokens: int
-    patience: int  # how often a healthy device says "not yet" before a copy ends
-    route: str
-    copier: str
-    failure_policy: str
-    faults: tuple[str, ...]
+    caches: str = "dense"
+    drafts: int = 0
+    tensor_ranks: int = 2
+    stages: int = 1
+    hosts: int = 1
+    async_scheduling: bool = True
+    prefix_caching: bool = False
+    priorities: bool = False
+    step_tokens: int = 256
+    device_requests: float = 2  # how many of the longest requests fit on the device
+    pool_pages: int = 200  # an object takes one
+    chunk_tokens: int = 2 * SPAN
+    patience: int = 2  # how often a healthy device says "not yet" before a copy ends
+    route: str = "staged"
+    copier: str = "kernel"
+    failure_policy: str = "recompute"
+    faults: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, seed):

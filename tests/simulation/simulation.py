@@ -11,12 +11,11 @@ from unittest import mock
 
 from lmcache_ascend.testing.rig import DEEPSEEK, DENSE, OURS, Caches, Rig, engine  # isort: skip
 
-from vllm.v1.worker.gpu import kv_connector as vllm_worker_hooks
-
 from lmcache_ascend.core.groups import Group, Retention
 from lmcache_ascend.integration.vllm import lmcache_ascend_connector_v1, worker_side
 from lmcache_ascend.integration.vllm.setup import Runtime
 from lmcache_ascend.testing.device import Npu
+from lmcache_ascend.testing.rig.compat import since
 from tests.simulation import faults
 from tests.simulation.checks import Checks
 from tests.simulation.clients import Clients
@@ -67,7 +66,7 @@ class Simulation:
         self.seen = Counter()
         self.trace = hashlib.sha256()
         self.on_step = lambda: None
-        self._channels = []
+        self._requests_run = 0
         with ExitStack() as self._cleanup:
             self._start()
             self._cleanup = self._cleanup.pop_all()
@@ -81,17 +80,31 @@ class Simulation:
             raise SimulationFailed(
                 f"seed {self.scenario.seed} failed in step {self.seen['steps']}: {error!r}\n"
                 f"{self.scenario}\nReplay it with: python -m tests.simulation "
-                f"{self.scenario.seed} --requests {self.rounds * ROUND_REQUESTS}"
+                f"{self.scenario.seed} --requests {self._requests_run}"
             ) from error
 
     def run(self, requests):
-        for _ in range(math.ceil(requests / ROUND_REQUESTS)):
-            self.rounds += 1
-            self._serve(self.clients.sent + ROUND_REQUESTS)
+        for first in range(0, requests, ROUND_REQUESTS):
+            count = min(ROUND_REQUESTS, requests - first)
+            self._requests_run += count
+            self._serve(self.clients.sent + count)
             self._come_to_rest()
             if not self.has_bug:
-                self._expect_a_hit()
+                assert self.a_repeat_hits(), "caching has not resumed"
                 self.checks.nothing_has_grown()
+
+    def a_repeat_hits(self):
+        """Whether a new prompt is saved, and restored once the device has forgotten it."""
+        # Steps carry the news of other hosts' stores, and each store answers for itself.
+        for _ in range(2):
+            self.clients.send(self.clients.new_tokens(2), 4)
+            self._come_to_rest()
+        tokens = self.clients.new_tokens(self.rig.connector.scheduler._chunking.tokens + 2)
+        for _ in range(2):
+            request = self.clients.send(tokens, 1)
+            self._come_to_rest()
+            assert self.rig.scheduler.kv_cache_manager.reset_prefix_cache()
+        return request.restored > 0
 
     def _serve(self, until_sent):
         draw, clients = self.random, self.clients
@@ -140,19 +153,6 @@ class Simulation:
         self.clock.advance(faults.LONGEST_SECONDS + 1)
         self.checks.at_rest()
 
-    def _expect_a_hit(self):
-        """However the round went, a new prompt is saved and restored."""
-        # Steps carry the news of other hosts' stores, and each store answers for itself.
-        for _ in range(2):
-            self.clients.send(self.clients.new_tokens(2), 4)
-            self._come_to_rest()
-        tokens = self.clients.new_tokens(self.rig.connector.scheduler._chunking.tokens + 2)
-        for _ in range(2):
-            request = self.clients.send(tokens, 1)
-            self._come_to_rest()
-            assert self.rig.scheduler.kv_cache_manager.reset_prefix_cache()
-        assert request.restored, "caching has not resumed"
-
     def _between_hooks(self, call):
         """Stores, transfer threads and devices do not wait for a step to end."""
         luck = self.random.random()
@@ -163,7 +163,6 @@ class Simulation:
 
     def _start(self):
         scenario, enter = self.scenario, self._cleanup.enter_context
-        self.rounds = 0
         npu = Npu()
         npu.reset()
         self._cleanup.callback(npu.reset)
@@ -176,15 +175,12 @@ class Simulation:
         runtime = Runtime(self.clock, self._connect, False, self.random.randbytes)
         enter(mock.patch.object(_CONNECTOR, "runtime", runtime))
         enter(mock.patch.object(worker_side, "NpuConnector", PromptNpuConnector))
-        enter(mock.patch.object(vllm_worker_hooks, "time", SimpleNamespace(monotonic=self.clock)))
+        if since("0.35"):  # its runner polls for as long as the last step is recent
+            clock = SimpleNamespace(monotonic=self.clock)
+            enter(mock.patch("vllm.v1.worker.gpu.kv_connector.time", clock))
         self.rig = enter(_make_rig(scenario, enter(tempfile.TemporaryDirectory()), self.has_bug))
         self._cleanup.callback(self._calm_down, npu)
-        self.ranks = [
-            Rank(worker, channel, self.clock, self.random, scenario.patience)
-            for worker, channel in zip(self.rig.workers, self._channels, strict=False)
-        ]
-        for rank in self.ranks:
-            rank.wake()
+        self.ranks = [Rank(w, self.clock, self.random, scenario.patience) for w in self.rig.workers]
         self.clients = Clients(self.rig, self.random, self.seen, scenario.priorities)
         self.checks = Checks(self)
         self.faults = faults.Faults(self)
@@ -194,8 +190,7 @@ class Simulation:
                 vars(rank.connector).pop(hook, None)
 
     def _connect(self, settings, hello, workers):
-        self._channels.append(Channel(self.hosts[int(settings.store)], hello))
-        return self._channels[-1]
+        return Channel(self.hosts[int(settings.store)], hello)
 
     def _calm_down(self, npu):
         """After a failure too, the engine must shut down at once."""

@@ -82,6 +82,8 @@ class Loads:
             error = self._attempt(job)
         except Exception as bug:
             self._on_bug()
+            if job.transfer is not None and not job.transfer.poll():
+                return  # it may still write to blocks that a failure would hand to another request
             error = repr(bug)
         if error is None:
             return

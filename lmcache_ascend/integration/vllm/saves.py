@@ -72,7 +72,12 @@ class Saves:
 
     @property
     def are_moving(self) -> bool:
-        return any(job.transfer is not None for job in list(self._jobs.values()))
+        return bool(self.progress)
+
+    @property
+    def progress(self) -> list[int]:
+        """Needs no lock. Changes whenever a save that is on the device gets further."""
+        return [job.transfer.parts for job in list(self._jobs.values()) if job.transfer]
 
     def reserve(self, save: Save) -> None:
         """Needs no lock. Ranks with the same shard each take their share of the chunks."""

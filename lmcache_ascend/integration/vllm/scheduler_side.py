@@ -10,7 +10,7 @@ from typing import Any
 from lmcache_ascend.core.groups import Retention
 from lmcache_ascend.core.keys import Inputs, KeyChain, digest, root_key
 from lmcache_ascend.core.tracker import Subject, Tracker
-from lmcache_ascend.core.transfers import NULL_BLOCK, BlockTables, Load, parts_of
+from lmcache_ascend.core.transfers import NULL_BLOCK, BlockTables, Load, Part
 from lmcache_ascend.integration.vllm import identity, steps
 from lmcache_ascend.integration.vllm.events import EventLog
 from lmcache_ascend.integration.vllm.lookups import Lookups
@@ -126,9 +126,10 @@ class SchedulerSide:
         planned = {load.request_id for load in self.tracker.loads}
         for request_id, (blocks, tokens) in self._allocations.items():
             if tokens and request_id not in planned:
+                # Not by the tracker's arithmetic, where the bug may well be.
                 start = self._local_tokens.get(request_id, 0)
-                parts = parts_of(self._chunking, blocks.get_block_ids(), 0, start, start + tokens)
-                self.tracker.loads.append(Load(request_id, -1, {}, list(parts)))
+                unfilled = Part(0, 0, 0, self._blocks_after(blocks.get_block_ids(), start))
+                self.tracker.loads.append(Load(request_id, -1, {}, [unfilled]))
         return self._hand_over(StepPlan(next(self._steps), foreign_blocks=None))
 
     def finish(self, request_id: str) -> None:
@@ -154,8 +155,8 @@ class SchedulerSide:
         self.lookups.close()
 
     def _hand_over(self, plan: StepPlan) -> StepPlan:
-        plan.loads, self.tracker.loads = self.tracker.loads, []
         plan.mail = self.lookups.take_mail()
+        plan.loads, self.tracker.loads = self.tracker.loads, []
         self._allocations.clear()
         self._local_tokens.clear()
         return plan

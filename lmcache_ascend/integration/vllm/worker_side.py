@@ -26,7 +26,7 @@ from lmcache_ascend.npu.planes import GroupPlanes
 from lmcache_ascend.store import protocol
 from lmcache_ascend.store.protocol import Channel, Message, Shard
 
-POLL_SECONDS = 0.002
+POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.002, 0.02
 DEVICE_SECONDS = 60.0  # a device that has not finished a copy by then has hung
 CLOSE_SECONDS = 5.0
 
@@ -112,13 +112,13 @@ class WorkerSide:
             raise LoadFailed("the NPU cannot copy KV by any route; see the errors above")
 
     def start_saves(self, plan: StepPlan) -> None:
+        for message in plan.mail.get(self.rank, ()):
+            self._channel.send(message)
         if not self._off:
             for save in plan.saves:
                 self.saves.reserve(save)
             if not plan.runs_model:
                 self._queue_saves()
-        for message in plan.mail.get(self.rank, ()):
-            self._channel.send(message)
         if plan.retired_generations or len(self.pools) > 1:
             with self._lock:
                 self.pools.retire_before(plan.generations)
@@ -176,6 +176,7 @@ class WorkerSide:
         self._off = True
         self.saves.spoil_all("switched_off")
         self._channel.send(protocol.Detach(problem))
+        self._channel.wake()  # to give the saves' reservations back
 
     def close(self) -> None:
         if self._closed:
@@ -208,9 +209,14 @@ class WorkerSide:
             self.pools.close_retired(self.loads.pools_in_use + self.saves.pools_in_use)
 
     def _run(self) -> None:
+        pause = POLL_SECONDS
         while not self._closed:
             try:
-                self.pump(POLL_SECONDS if self.loads or self.saves.are_moving else 60.0)
+                before = self.saves.progress
+                self.pump(POLL_SECONDS if self.loads else pause if before else 60.0)
+                # A save waits behind its step, and each poll takes the GIL from the model's thread.
+                is_stuck = before and self.saves.progress == before
+                pause = min(2 * pause, SLOWEST_POLL_SECONDS) if is_stuck else POLL_SECONDS
             except Exception:
                 self._on_bug()
                 time.sleep(0.1)

@@ -1,0 +1,78 @@
+"""The quick set. `python -m tests.simulation` runs more seeds, and longer."""
+
+import subprocess
+import sys
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.scenario import CACHES, FAULTS, Scenario
+from tests.simulation.simulation import Simulation
+
+pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
+
+SEEDS = [*range(15), 19]
+REQUESTS = 250
+CANCELLED_WHILE = "waiting looking_up offered loading loaded prefilling decoding preempted"
+
+
+@cache
+def outcome(seed):
+    with Simulation(Scenario.of(seed)) as simulation:
+        simulation.run(REQUESTS)
+    return simulation.seen, simulation.trace.hexdigest()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_request_is_answered_and_nothing_is_left(seed):
+    seen, _ = outcome(seed)
+    assert seen["requests"] >= REQUESTS
+    assert seen["hits"]
+
+
+def test_the_set_has_every_shape_of_engine():
+    def values(field):
+        return {getattr(Scenario.of(seed), field) for seed in SEEDS}
+
+    assert values("caches") == set(CACHES)
+    assert values("tensor_ranks") == {1, 2, 4}
+    for field in (
+        "drafts",
+        "stages",
+        "hosts",
+        "async_scheduling",
+        "prefix_caching",
+        "failure_policy",
+    ):
+        assert len(values(field)) == 2, field
+    assert values("route") == {"direct", "staged", "bounce"}
+
+
+def test_everything_has_really_happened():
+    seen = sum((outcome(seed)[0] for seed in SEEDS), Counter())
+    wanted = [
+        *FAULTS,
+        *(f"cancel_{state}" for state in CANCELLED_WHILE.split()),
+        *("preemptions", "deferred_lookups", "load_errors", "failed_loads"),
+        *(f"missed_tokens {why}" for why in ("deadline", "store_down", "evicted")),
+        *(f"dropped_objects {why}" for why in ("blocks_reused", "pool_full", "copy_failed")),
+    ]
+    assert [event for event in wanted if not seen[event]] == []
+    assert seen["hits"] > seen["requests"] / 20
+
+
+def test_a_seed_replays_exactly_in_another_process(monkeypatch):
+    seeds = SEEDS[1:4]
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    command = [sys.executable, "-m", "tests.simulation", *map(str, reversed(seeds))]
+    replay = subprocess.run(
+        [*command, f"--requests={REQUESTS}"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    for seed in seeds:
+        assert f"seed {seed}: trace {outcome(seed)[1][:16]}" in replay.stdout
