@@ -1,16 +1,32 @@
 """The oracle of the engine tests: a hit from us must equal, bit for bit, a hit on the device."""
 
 import contextlib
+import os
 import random
 import re
+from pathlib import Path
 
 from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG, wipe_device_cache
+from lmcache_ascend.testing.simulation import is_simulated
 from lmcache_ascend.testing.store import PrivateStore
 
+ROOT = Path(__file__).parents[2]
 CHUNK = 256
 FEW = {"max_tokens": 2, "ignore_eos": True}
 # Deadlines have tests of their own. Elsewhere a busy machine must not turn a hit into a miss.
 PATIENT = {"LMCACHE_ASCEND_STRICT": "1", "LMCACHE_ASCEND_LOOKUP_TIMEOUT": "60"}
+
+
+def importing_env():
+    """Lets a server import from tests/, and on the fake NPU spares its children their imports."""
+    path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)])
+    fork = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} if is_simulated() else {}
+    return {"PYTHONPATH": path, **fork}
+
+
+def restored_tokens(engine, prompt, **sampling):
+    wipe_device_cache(engine)
+    return engine.generate(prompt, **FEW | sampling).num_cached_tokens
 
 
 def tokens(count, seed):

@@ -5,7 +5,14 @@ import pytest
 from lmcache_ascend.testing import connector
 from lmcache_ascend.testing.connector import copy_path, wipe_device_cache
 from lmcache_ascend.testing.device import Npu
-from tests.engine.helpers import CHUNK, FEW, assert_restored_exactly, serving, tokens
+from tests.engine.helpers import (
+    CHUNK,
+    FEW,
+    assert_restored_exactly,
+    restored_tokens,
+    serving,
+    tokens,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -32,11 +39,6 @@ def engine(shared):
     yield shared
     shared.store.wait_until_idle()
     wipe_device_cache(shared)  # which vLLM refuses while a block is held
-
-
-def restored_tokens(engine, prompt, **sampling):
-    wipe_device_cache(engine)
-    return engine.generate(prompt, **FEW | sampling).num_cached_tokens
 
 
 @pytest.mark.fake_npu

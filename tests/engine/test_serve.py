@@ -8,7 +8,6 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -17,12 +16,12 @@ from lmcache_ascend.store import protocol
 from lmcache_ascend.store.client import StoreClient
 from lmcache_ascend.testing import connector
 from lmcache_ascend.testing.device import Npu
+from lmcache_ascend.testing.server import Server
 from lmcache_ascend.testing.store import PrivateStore, wait_until
-from tests.engine.helpers import CHUNK, metric, tokens
+from tests.engine.helpers import CHUNK, ROOT, importing_env, metric, tokens
 
 pytestmark = pytest.mark.engine
 
-ROOT = Path(__file__).parents[2]
 OURS = "vllm:lmcache_ascend_"
 PROMPTS = [tokens(CHUNK + 5, seed) for seed in range(32)]
 
@@ -39,15 +38,12 @@ class Hands:
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    from lmcache_ascend.testing.server import Server
-
-    path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)])
     with (
         contextlib.closing(PrivateStore(pool_gib=1 / 16)) as store,
         Server(
             tiny_model("dense"),
             log=tmp_path_factory.mktemp("serve") / "vllm.log",
-            env=store.env | {"PYTHONPATH": path, "LMCACHE_ASCEND_STRICT": "1"},
+            env=store.env | importing_env() | {"LMCACHE_ASCEND_STRICT": "1"},
             kv_transfer_config=connector.KV_TRANSFER_CONFIG,
             tensor_parallel_size=2,
             dtype="float32" if Npu().is_fake else "auto",
