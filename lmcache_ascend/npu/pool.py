@@ -61,12 +61,13 @@ class Pool:
         if self.closed and not self._transfers:
             self._unused.set()
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         """Unregisters and unmaps the pool, as soon as no transfer can touch it."""
         self.closed = True
         if not self._transfers:
             self._unused.set()
-            self._thread.join(_CLOSE_SECONDS)  # a huge pool finishes in the background
+            if wait:
+                self._thread.join(_CLOSE_SECONDS)  # a huge pool finishes in the background
 
     def _live(self, device: int, register: bool) -> None:
         ours: list[int] = []

@@ -197,10 +197,7 @@ class StoreClient:
     def _join(self) -> bool:
         """Connects and waits for the Welcome, however long the store takes."""
         address = Address.of(self._settings)
-        if self._hello.problem:  # such an engine has no use for a pool
-            connection = address.connect()
-        else:
-            connection = connect_or_start(self._settings, self._pool_bytes)
+        connection = connect_or_start(self._settings, self._pool_bytes)
         if connection is None:
             return False
         with self._lock:

@@ -31,7 +31,7 @@ class Client:
     hello: Hello
     engine: "Engine"
     model: str
-    problem: str | None
+    problem: str | None = None
     rank: int | None = None
     shard: Shard | None = None
     kinds: dict[int, Kind] = field(default_factory=dict)  # by group

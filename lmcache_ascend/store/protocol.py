@@ -60,7 +60,6 @@ class Hello(Message, frozen=True):
     model: str  # a label for `status`, never part of a key
     role: str = "kv_both"
     watch: bool = False  # send me `Changed`
-    problem: str | None = None  # why this engine cannot cache, for `status`
     # Filled in by the client, so that a store which was set up otherwise can say so.
     pool_bytes: int = 0
     tiers: tuple[str, ...] = ()

@@ -285,7 +285,7 @@ class Store:
 
     def _welcome(self, connection: Hashable, hello: p.Hello) -> None:
         engine = self._engines.setdefault(hello.engine, Engine())
-        client = Client(connection, hello, engine, printable(hello.model), hello.problem)
+        client = Client(connection, hello, engine, printable(hello.model))
         self.clients[connection] = client
         engine.clients.append(client)
         if hello.watch:

@@ -193,7 +193,7 @@ def test_13_a_source_is_copied_before_its_blocks_are_reused(start, store, npu, s
     for seed in range(4):
         request = rig.add(prompt(1000, seed), 2)
         rig.run(until=lambda request=request: request.output)
-        eventually(lambda: worker.saves.are_moving)
+        eventually(lambda: worker.saves.progress)
         rig.run()
     npu.set(patience=2)
     rig.forget()

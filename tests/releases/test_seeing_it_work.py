@@ -1,22 +1,12 @@
 """What an operator and a router can see: why there are no hits, and what the host holds."""
 
-from contextlib import closing
-
 import pytest
 
 from lmcache_ascend.cli import status
 from lmcache_ascend.testing.rig import Caches, prompt
-from lmcache_ascend.testing.store import PrivateStore
 from tests.releases.helpers import HIT, LONG, eventually, needs, warm
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def own_store():
-    """Ask for it before `start`, so that it outlives the rigs."""
-    with closing(PrivateStore()) as store:
-        yield store
 
 
 def assert_status_says(store, words):
@@ -31,9 +21,9 @@ def unsupported(vllm_config):
 
 
 @needs("0.18", "the handshake that brings a worker's problem to `status`")
-def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log, tmp_path):
+def test_five_ways_of_getting_no_hits_can_each_be_read_off(private_store, start, log, tmp_path):
     (tmp_path / "file").touch()
-    environ = own_store.env | {
+    environ = private_store.env | {
         "LMCACHE_MAX_LOCAL_CPU_SIZE": "4MB",
         "LMCACHE_LOCAL_DISK": str(tmp_path / "file/kv"),
         "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
@@ -41,14 +31,14 @@ def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log
     rig = start(environ=environ)
 
     assert warm(rig, prompt(100)).generate(prompt(100)).restored == 0
-    assert_status_says(own_store, "shorter than a chunk")
+    assert_status_says(private_store, "shorter than a chunk")
 
-    assert_status_says(own_store, "The disk tier is out of use")
+    assert_status_says(private_store, "The disk tier is out of use")
     eventually(lambda: rig.generate(prompt(6)) and any("its disk tier" in line for line in log))
 
     warm(rig)
     assert start(environ=environ, tensor_parallel_size=2).generate(LONG).restored == 0
-    assert_status_says(own_store, "cache layout differs")
+    assert_status_says(private_store, "cache layout differs")
 
     first = prompt(4000, seed=1)
     warm(rig, first)
@@ -58,11 +48,11 @@ def test_five_ways_of_getting_no_hits_can_each_be_read_off(own_store, start, log
     for _ in range(3):
         assert rig.generate(first, kv_transfer_params={"lmcache.skip_save": True}).restored == 0
         rig.forget()
-    assert_status_says(own_store, "the pool is too small")
+    assert_status_says(private_store, "the pool is too small")
 
     assert start(environ=environ, caches=unsupported).generate(LONG).restored == 0
     assert any("KV caching is off" in line and "not dense" in line for line in log)
-    assert_status_says(own_store, "not dense")
+    assert_status_says(private_store, "not dense")
 
 
 def test_nothing_is_logged_for_each_request(start, log):

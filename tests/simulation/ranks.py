@@ -63,7 +63,7 @@ class Rank:
             self._set_pace()
             with self.connector.guard:
                 side.pump()
-        if self.is_asleep or side.loads or side.saves.are_moving:
+        if self.is_asleep or side.loads or side.saves.progress:
             self._pump_in(POLL_SECONDS)
 
     def _set_pace(self):

@@ -247,9 +247,7 @@ def test_a_wrong_lmcache_is_reported_with_its_cure(private_store, tmp_path, monk
 
 
 def test_commands_say_when_there_is_no_store_and_start_none(private_store):
-    hello = p.Hello("engine", "model", problem="its cache is not supported")
-    with contextlib.closing(StoreClient(private_store.settings(), hello, 1)):
-        for command in "status", "clear":
-            result = run(command)
-            assert result.returncode == 1 and "no store runs in" in result.stderr
-        assert json.loads(run("status", "--json").stdout)["running"] is False
+    for command in "status", "clear":
+        result = run(command)
+        assert result.returncode == 1 and "no store runs in" in result.stderr
+    assert json.loads(run("status", "--json").stdout)["running"] is False

@@ -45,7 +45,7 @@ def test_layouts_that_differ(local):
 
 def test_an_unsupported_cache(local):
     store = local()
-    store.connect(problem="its cache is in the NZ format")
+    store.connect().send(p.Detach("its cache is in the NZ format"))
     assert first_finding(store) == "Engine engine does not cache: its cache is in the NZ format"
 
 

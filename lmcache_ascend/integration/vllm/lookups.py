@@ -19,6 +19,7 @@ from lmcache_ascend.store.protocol import Channel, Found, Message, Welcome
 logger = get_logger(__name__)
 
 TIERS = ("memory", "disk", "remote")
+_STEPS_TO_START = 2
 _PING = protocol.Report(0, {}, {})
 
 
@@ -240,12 +241,19 @@ class Lookups:
             if self._events:
                 self._events.forget_all()
 
+    def _watch_ranks(self, found: Found) -> None:
+        """Ranks that start with the first step are missing from the first lookups alone."""
+        if found.miss_reason != "ranks_not_ready":
+            self._may_span_hosts = False
+        elif self._step > _STEPS_TO_START:
+            self._may_span_hosts = False
+            logger.warning("Some ranks have not reached this store. Perhaps %s", SPANS_HOSTS)
+
     def _agree(self, pending: _Pending) -> None:
         """Every host has answered. The hit is what the one with the least can serve."""
         ask, answers = pending.ask, list(pending.answers.values())
-        if answers[0].miss_reason == "ranks_not_ready" and self._may_span_hosts:
-            self._may_span_hosts = False
-            logger.warning("Some ranks have not reached this store. Perhaps %s", SPANS_HOSTS)
+        if self._may_span_hosts:
+            self._watch_ranks(answers[0])
         least = min(answers, key=lambda found: found.end_chunk)
         end = least.end_chunk
         if pending.known_chunk is None:

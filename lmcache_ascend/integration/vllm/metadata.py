@@ -29,6 +29,7 @@ class StepPlan(base.KVConnectorMetadata):
     retired_generations: list[int] = field(default_factory=list)
     # The pools that the scheduler uses now, one for each host whose store it has heard from.
     generations: list[int] = field(default_factory=list)
+    is_last: bool = False  # no request is left, so there may be no further step for a long time
     # For the stores of other hosts, by the rank that passes it on.
     mail: dict[int, list[Message]] = field(default_factory=dict)
 

@@ -42,13 +42,16 @@ class Pools:
             if generation in generations:
                 self.retired.update(mapped[:index])
 
+    def retire_dead(self) -> None:
+        self.retired.update(g for g, pool in self._by_generation.items() if pool is not self.live)
+
     def close_retired(self, in_use: Collection[Pool | None]) -> None:
         for generation in list(self.retired):
             pool = self._by_generation.get(generation)
             if pool is None:
                 self.retired.remove(generation)
             elif pool is not self.live and pool not in in_use:
-                self._by_generation.pop(generation).close()
+                self._by_generation.pop(generation).close(wait=False)
 
     def close(self) -> None:
         self.live = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Literal
 
+from vllm import envs
 from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
@@ -56,6 +57,7 @@ class Release:
     expects_state_from_connector: str | None = None  # a scheduler; see `check_scheduler`
     failure_channel: FailureChannel = "none"
     saves_after_drafter: bool = False
+    has_ray_graph: bool = True  # a Ray executor that returns the last pipeline stage's output alone
     handshake: Literal["none", "shared", "own"] = "none"  # among MultiConnector's children
 
 
@@ -101,6 +103,7 @@ RELEASES = (
         expects_state_from_connector="balance",
         failure_channel="request_ids",
         handshake="own",
+        has_ray_graph=False,
     ),
 )
 
@@ -121,7 +124,8 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
         vllm_config.parallel_config.worker_cls, WORKER_0_9_2
     )
     reason = _no_load_reason(vllm_config, release, groups)
-    load: Load = "async" if release.loads_async and scheduler not in sync_only else "sync"
+    is_async = release.loads_async and scheduler not in sync_only
+    load: Load = "async" if is_async and _hears_every_rank(vllm_config, release) else "sync"
 
     channel = release.failure_channel
     if channel == "block_ids" and several_groups:
@@ -138,7 +142,7 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
         draft_kv_lags=vllm_config.speculative_config is not None
         and not release.saves_after_drafter,
         hit_must_leave_image=scheduler == "ascend",
-        spans_hosts=release.handshake != "none",
+        spans_hosts=release.handshake != "none" and _hears_every_rank(vllm_config, release),
         calls_worker_hooks=calls_hooks,
         shares_engine_id=release.shares_engine_id,
     )
@@ -207,12 +211,28 @@ def _scheduler_loop(vllm_config: Any) -> str:
     return "stock"
 
 
+def _hears_every_rank(vllm_config: Any, release: Release) -> bool:
+    """If not, a request parked on a load would wait for the earlier stages for ever."""
+    parallel = vllm_config.parallel_config
+    return not (
+        release.has_ray_graph
+        and parallel.distributed_executor_backend == "ray"
+        and parallel.pipeline_parallel_size > 1
+        and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", False)
+    )
+
+
 def _no_load_reason(vllm_config: Any, release: Release, groups: Sequence[Group]) -> str | None:
     kept = {group.retention for group in groups}
     if Retention.SNAPSHOT in kept and not release.resumes_state:
         return (
             "this vLLM's scheduler cannot resume a model with recurrent state from an external "
             "cache. Use vllm-ascend 0.23.0 or later."
+        )
+    if Retention.SNAPSHOT in kept and not _hears_every_rank(vllm_config, release):
+        return (
+            "recurrent state must be loaded in the background, and this Ray executor does not "
+            "report that from every pipeline stage. Use --distributed-executor-backend mp."
         )
     if (
         kept & {Retention.WINDOW, Retention.SNAPSHOT}

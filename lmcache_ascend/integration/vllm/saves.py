@@ -12,6 +12,7 @@ from typing import Any
 from lmcache_ascend.core.transfers import Save
 from lmcache_ascend.integration.vllm.metrics import Tally
 from lmcache_ascend.integration.vllm.pools import Pools
+from lmcache_ascend.integration.vllm.setup import CachingOff
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu.connector import Copy, NpuConnector, Pool, Transfer
 from lmcache_ascend.store import protocol
@@ -54,7 +55,7 @@ class Saves:
         self._npu = npu
         self._pools = pools
         self._channel = channel
-        self._groups = {shape.group for shape in shard.groups}
+        self._cuts = {shape.group: shape.cut for shape in shard.groups}
         self._tally = tally
         self._clock = clock
         self._tickets = itertools.count()
@@ -71,17 +72,13 @@ class Saves:
         return [job.pool for job in list(self._jobs.values())]
 
     @property
-    def are_moving(self) -> bool:
-        return bool(self.progress)
-
-    @property
     def progress(self) -> list[int]:
         """Needs no lock. Changes whenever a save that is on the device gets further."""
         return [job.transfer.parts for job in list(self._jobs.values()) if job.transfer]
 
     def reserve(self, save: Save) -> None:
         """Needs no lock. Ranks with the same shard each take their share of the chunks."""
-        turn, groups = self.turn, self._groups
+        turn, groups = self.turn, self._cuts
         mine = [o for o in save if o[2] in groups and o[0][0] % turn.count == turn.index]
         if not mine:
             return
@@ -132,6 +129,13 @@ class Saves:
         if job is None:
             self._channel.send(Commit(reserved.ticket, False))
             return
+        for _, chunk, group, _, block_ids in job.objects:
+            # The store made room for this rank's idea of a chunk. More would overwrite a neighbour.
+            if len(block_ids) != (expected := len(self._cuts[group].positions(chunk))):
+                raise CachingOff(
+                    f"a chunk has {len(block_ids)} blocks in the scheduler and {expected} in this "
+                    "worker. Give LMCACHE_CHUNK_SIZE the same value on every host."
+                )
         if refused := reserved.offsets.count(protocol.NO_ROOM):
             self._tally.add("dropped_objects", "pool_full", refused)
         job.pool = self._pools.live

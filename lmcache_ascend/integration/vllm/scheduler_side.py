@@ -16,7 +16,7 @@ from lmcache_ascend.integration.vllm.events import EventLog
 from lmcache_ascend.integration.vllm.lookups import Lookups
 from lmcache_ascend.integration.vllm.metadata import Handshake, StepPlan
 from lmcache_ascend.integration.vllm.metrics import Tally
-from lmcache_ascend.integration.vllm.setup import START_SECONDS, CachingOff, Setup
+from lmcache_ascend.integration.vllm.setup import SPANS_HOSTS, START_SECONDS, CachingOff, Setup
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.store.protocol import Detach, Report
 
@@ -62,6 +62,10 @@ class SchedulerSide:
         for handshake in handshakes:
             if handshake.problem is not None:
                 raise CachingOff(f"rank {handshake.rank} cannot cache: {handshake.problem}")
+        if not self._capabilities.spans_hosts and any(
+            handshake.host != self._setup.host for handshake in handshakes
+        ):
+            raise CachingOff(SPANS_HOSTS)
         self.lookups.find_hosts(handshakes)
 
     def may_hit(self, request: Any) -> bool:
@@ -118,6 +122,7 @@ class SchedulerSide:
             if self.events:
                 self.events.saving(self._requests[request_id], save)
         self.tracker.saves.clear()
+        plan.is_last = not self._requests
         self._wait_seconds = BUSY_WAIT_SECONDS if plan.runs_model else IDLE_WAIT_SECONDS
         return self._hand_over(plan)
 
@@ -140,6 +145,7 @@ class SchedulerSide:
 
     def reset(self) -> None:
         """Makes every earlier entry miss. Running requests hold old KV, so they save no more."""
+        logger.info("The KV cache was reset: this engine now hits only on what it saves from here.")
         self._reset_salt, self._root = self._setup.runtime.random_bytes(32), None
         self._forget_requests()
         if self.events:

@@ -20,7 +20,8 @@ START_SECONDS = 120.0
 
 SPANS_HOSTS = (
     "this engine's ranks span hosts, and its scheduler cannot hear from their stores. "
-    "That takes vllm-ascend 0.18.0 or later, and 0.35.0 inside MultiConnector."
+    "That takes vllm-ascend 0.18.0 or later, 0.35.0 inside MultiConnector, and for pipeline "
+    "stages the mp executor or Ray's second one."
 )
 
 

@@ -29,6 +29,9 @@ from lmcache_ascend.store.protocol import Channel, Message, Shard
 POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.002, 0.02
 DEVICE_SECONDS = 60.0  # a device that has not finished a copy by then has hung
 CLOSE_SECONDS = 5.0
+# A plan made just before the store died has arrived by then. A new store waits longer than this
+# for the dead one's memory.
+IDLE_RETIRE_SECONDS = 2.0
 
 
 class LoadFailed(RuntimeError):
@@ -62,6 +65,9 @@ class WorkerSide:
             KVConnectorBase_V1, "unregister_kv_caches"
         )
         self._off = self._closed = False
+        self._is_idle = True
+        self._lost_at: float | None = None  # when the store went, until an idle engine has let go
+        self._store_is_late = False
         self.welcome: protocol.Welcome | None = None
         self.mail: deque[Message] = deque(maxlen=4096)  # some releases never collect it
         self._thread = threading.Thread(target=self._run, name="kv-transfers", daemon=True)
@@ -79,7 +85,7 @@ class WorkerSide:
         """Must precede the step's first write. May be called any number of times."""
         if plan is self._protected:
             return
-        self._protected = plan
+        self._protected, self._is_idle = plan, False
         if not self.saves:
             return
         self._queue_saves()  # of a step that had no `wait_for_save`, or had it too soon
@@ -112,6 +118,7 @@ class WorkerSide:
             raise LoadFailed("the NPU cannot copy KV by any route; see the errors above")
 
     def start_saves(self, plan: StepPlan) -> None:
+        self._is_idle = plan.is_last
         for message in plan.mail.get(self.rank, ()):
             self._channel.send(message)
         if not self._off:
@@ -165,9 +172,11 @@ class WorkerSide:
     def drain(self, seconds: float = DEVICE_SECONDS) -> None:
         """Leaves no copy that could touch the caches."""
         self._queue_saves()
-        self._wait_until(lambda: not self.saves, min(seconds, self._setup.settings.lookup_timeout))
+        patience = 0 if self._store_is_late else min(seconds, self._setup.settings.lookup_timeout)
+        self._wait_until(lambda: not self.saves, patience)
         with self._lock:
             unreserved = [job for job in self.saves.reading(None) if job.transfer is None]
+            self._store_is_late |= bool(unreserved)
             self.saves.spoil(unreserved, "store_down")
         self._wait_until(lambda: not (self.saves or self.loads), seconds)
 
@@ -213,13 +222,24 @@ class WorkerSide:
         while not self._closed:
             try:
                 before = self.saves.progress
-                self.pump(POLL_SECONDS if self.loads else pause if before else 60.0)
+                rest = 60.0 if self._lost_at is None else IDLE_RETIRE_SECONDS / 4
+                self.pump(POLL_SECONDS if self.loads else pause if before else rest)
+                self._retire_if_idle()
                 # A save waits behind its step, and each poll takes the GIL from the model's thread.
                 is_stuck = before and self.saves.progress == before
                 pause = min(2 * pause, SLOWEST_POLL_SECONDS) if is_stuck else POLL_SECONDS
             except Exception:
                 self._on_bug()
                 time.sleep(0.1)
+
+    def _retire_if_idle(self) -> None:
+        """No plan will retire an idle engine's dead pool, and a new store may need its memory."""
+        if self._lost_at is not None and time.monotonic() - self._lost_at > IDLE_RETIRE_SECONDS:
+            with self._lock:
+                if self._is_idle:
+                    self.pools.retire_dead()
+                    self._advance()
+                self._lost_at = None
 
     def _wait_until(self, condition: Callable[[], Any], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -236,6 +256,7 @@ class WorkerSide:
         return True
 
     def _handle(self, message: Message) -> None:
+        self._store_is_late = False
         if isinstance(message, protocol.Reserved):
             self.saves.on_reserved(message)
         elif isinstance(message, protocol.Turn):
@@ -250,5 +271,6 @@ class WorkerSide:
         else:
             if isinstance(message, protocol.Lost):
                 self.pools.live, self.welcome, self._settled = None, None, True
+                self._lost_at = time.monotonic()
                 self.saves.spoil_all("store_down")
             self.mail.append(message)
