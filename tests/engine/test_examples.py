@@ -17,6 +17,7 @@ pytestmark = pytest.mark.engine
 
 SMALL = ["--", "--enforce-eager", "--max-model-len", "2048", "--max-num-seqs", "4"]
 SMALL += ["--kv-cache-memory-bytes", str(64 << 20)]
+SMALL += ["--max-num-batched-tokens", "2048"]  # the courier sends a prompt after one step
 
 
 @pytest.fixture

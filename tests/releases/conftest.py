@@ -21,6 +21,10 @@ def pytest_ignore_collect(config):
     return "not slow" in config.option.markexpr or config.getoption("--npu") or None
 
 
+def pytest_pycollect_makemodule():
+    import lmcache_ascend.testing.rig  # noqa: F401  (the oldest releases do not import without it)
+
+
 @pytest.fixture(scope="package")
 def store():
     with closing(Store()) as running:
