@@ -1,5 +1,4 @@
 import sys
-from importlib import metadata
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -37,6 +36,8 @@ def test_ours_may_be_the_first_plugin_and_may_run_twice(monkeypatch):
     monkeypatch.setattr(KVConnectorFactory, "_registry", {})
     plugin.register()
     plugin.register()
-    for entry in metadata.entry_points(group="vllm.general_plugins", name="ascend_kv_connector"):
-        entry.load()()  # raises if we have taken one of its names
+    if SHORT_NAME_IS_TAKEN:
+        from vllm_ascend.distributed.kv_transfer import register_connector
+
+        register_connector()  # raises if we have taken one of its names
     assert KVConnectorFactory._registry[plugin.NAME]().__name__ == plugin.NAME

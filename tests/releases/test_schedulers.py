@@ -127,6 +127,10 @@ def test_state_groups_are_restored(start, log, scheduler):
             start(scheduler, caches=caches)
         return
     rig = warm(start(scheduler, caches=caches))
+    if scheduler.name in ("BalanceScheduler", "ProfilingChunkScheduler") and not since("0.30"):
+        assert rig.generate(LONG, 4).restored == 0
+        assert any("waiting for good" in line for line in log)
+        return
     assert rig.generate(LONG, 4).restored == 896
     needs_prefill_engine = "Recompute" in scheduler.name and not since("0.30")
     assert any("gives wrong answers" in line for line in log) == needs_prefill_engine

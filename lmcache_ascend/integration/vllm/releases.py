@@ -54,6 +54,7 @@ class Release:
     sync_only: tuple[str, ...] = ()  # schedulers that mishandle a request parked on a load
     sync_only_with_groups: tuple[str, ...] = ()  # those that do so if there are several groups
     resumes_state: bool = False  # takes an external hit for a model with recurrent state
+    starves_state_loads: tuple[str, ...] = ()  # schedulers that never start such a load
     expects_state_from_connector: str | None = None  # a scheduler; see `check_scheduler`
     failure_channel: FailureChannel = "none"
     saves_after_drafter: bool = False
@@ -84,6 +85,7 @@ RELEASES = (
         "0.23.0",
         "set_xfer_handshake_metadata_pp_aware",
         resumes_state=True,
+        starves_state_loads=("balance", "profiling_chunk"),
         expects_state_from_connector="recompute",
         failure_channel="block_ids",
         handshake="shared",
@@ -200,6 +202,8 @@ def _scheduler_loop(vllm_config: Any) -> str:
         return "stock" if config.chunked_prefill_enabled else "ascend"
     if name.endswith(".SchedulerDynamicBatch"):
         return "dynamic_batch"
+    if ".ProfilingChunk" in name:
+        return "profiling_chunk"
     if name.endswith("RecomputeScheduler") or extra.get("recompute_scheduler_enable"):
         return "recompute"
     if (
@@ -233,6 +237,12 @@ def _no_load_reason(vllm_config: Any, release: Release, groups: Sequence[Group])
         return (
             "recurrent state must be loaded in the background, and this Ray executor does not "
             "report that from every pipeline stage. Use --distributed-executor-backend mp."
+        )
+    if Retention.SNAPSHOT in kept and _scheduler_loop(vllm_config) in release.starves_state_loads:
+        return (
+            "with recurrent state, this scheduler would keep a request with a hit waiting for "
+            "good. Remove enable_balance_scheduling or profiling_chunk_config from "
+            "--additional-config."
         )
     if (
         kept & {Retention.WINDOW, Retention.SNAPSHOT}

@@ -120,6 +120,13 @@ def step(core: Any) -> tuple[list[Any], bool]:
     return list((outputs or {}).values()), model_ran
 
 
+def drop_if_sent_away(scheduler: Any, request_id: str) -> None:
+    """Older RecomputeSchedulers keep a victim's entry for good, and so may never fall idle."""
+    request = scheduler.requests.get(request_id)
+    if request is not None and not request.is_finished():
+        del scheduler.requests[request_id]
+
+
 def has_work(core: Any) -> bool:
     queued = core.batch_queue
     return bool(core.scheduler.has_requests() or getattr(queued, "queue", queued))

@@ -152,6 +152,7 @@ class Rig:
                 request.output += output.new_token_ids
                 if output.finish_reason is not None:
                     request.finish_reason = str(output.finish_reason)
+                    engine.drop_if_sent_away(self.scheduler, request.id)
         for request_id in self.requests.keys() - self.scheduler.requests.keys():
             request = self.requests[request_id]
             # A scheduler that runs ahead lets go of a request before it says why.
