@@ -18,6 +18,7 @@ from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.tier import Item, Outcome
 
 _BLOCK_BYTES = 4096
+_DIRECT_BYTES = 4 << 20
 _DEPTH_NANOSECONDS = 100
 _MAX_SKEW_NANOSECONDS = 3600 * 10**9
 _FOLDER_NAME = re.compile(r"[0-9a-f]{2}")
@@ -120,7 +121,7 @@ class Disk:
             size, status, checksum = len(item.data), os.fstat(fd), format.Checksum()
             if not stat.S_ISREG(status.st_mode) or status.st_size != size + format.TRAILER_BYTES:
                 return Outcome.DAMAGED
-            start = 0
+            start = _read_past_the_page_cache(fd, item.data, checksum)
             while start < size:
                 count = os.preadv(fd, [item.data[start : start + format.PIECE_BYTES]], start)
                 if not count:
@@ -232,6 +233,36 @@ class Disk:
             _unlink(path)
         self._used = max(0, self._used - _blocks(status.st_size))
         return True
+
+
+def _read_past_the_page_cache(fd: int, into: memoryview, checksum: format.Checksum) -> int:
+    """Reads the whole blocks of a large file that is not cached, and returns how far it got.
+
+    The disk then writes to the pool itself, which spares the CPU a copy and the kernel its pages.
+    """
+    start, end = 0, len(into) - len(into) % _BLOCK_BYTES
+    if end < format.PIECE_BYTES or not _is_cold(fd, end - 1):
+        return 0
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        with contextlib.suppress(OSError):  # not every file system can; a fault will show again
+            fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            while start < end and (
+                count := os.preadv(fd, [into[start : min(end, start + _DIRECT_BYTES)]], start)
+            ):
+                checksum.update(into[start : start + count])
+                start += count
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    return start
+
+
+def _is_cold(fd: int, offset: int) -> bool:
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
 
 
 def _blocks(size: int) -> int:

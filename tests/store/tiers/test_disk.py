@@ -1,4 +1,5 @@
 import errno
+import mmap
 import os
 import shutil
 import stat
@@ -350,3 +351,22 @@ def test_the_stored_sample_of_format_1_is_still_read(start, tmp_path):
     shutil.copytree(Path(__file__).with_name("sample"), tmp_path, dirs_exist_ok=True)
     _, rank = start(shard=SAMPLE_SHARD)
     assert rank.load(prompt("sample", 2)).tiers == ["disk", "disk"]
+
+
+@pytest.mark.parametrize("misalignment", [0, 8])
+@pytest.mark.parametrize("flipped", [None, 0, -1])
+def test_a_large_file_outside_the_page_cache(tmp_path, monkeypatch, misalignment, flipped):
+    monkeypatch.setattr("lmcache_ascend.store.tiers.disk._is_cold", lambda fd, offset: True)
+    disk, name, data = Disk(str(tmp_path), 2**30), bytes(32), os.urandom((5 << 20) + 100)
+    disk.open()
+    disk.write([Item(name, 0, memoryview(data))], [])
+    if flipped is not None:
+        with open(disk.path(name), "r+b") as file:
+            file.seek(flipped % len(data))
+            file.write(bytes([data[flipped] ^ 1]))
+    into = memoryview(mmap.mmap(-1, len(data) + misalignment))[misalignment:]
+
+    (outcome,) = disk.read([Item(name, 0, into)])
+
+    assert outcome is (Outcome.READ if flipped is None else Outcome.DAMAGED)
+    assert (into == data) == (flipped is None)
