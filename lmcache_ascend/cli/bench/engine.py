@@ -1,0 +1,68 @@
+"""A full engine with a real model, whose forward pass is the CPU's on the fake NPU."""
+
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
+from lmcache_ascend.cli.bench.store import running_store
+from lmcache_ascend.cli.demo import DEFAULT_MODEL
+from lmcache_ascend.testing import connector, is_simulated
+from lmcache_ascend.testing.engine import Engine
+
+_HIT_TOKENS, _QUESTION_TOKENS = 2048, 16
+_MISS_TOKENS = 512
+
+
+def engine(quick: bool) -> Iterator[Result]:
+    # A CPU without bfloat16 instructions would make the model slower, and so flatter every cache.
+    arguments: dict[str, Any] = {"dtype": "float32"} if is_simulated() else {}
+    with ExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        store = running.enter_context(running_store(1 << 29))
+        start = partial(
+            Engine, DEFAULT_MODEL, timeout_s=3600, max_num_batched_tokens=4096, **arguments
+        )
+        config = connector.KV_TRANSFER_CONFIG | {"kv_connector_extra_config": store.settings}
+        mine = running.enter_context(start(log=folder / "ours.log", kv_transfer_config=config))
+        yield _first_token(mine, 7 if quick else 15)
+        bare = running.enter_context(start(log=folder / "bare.log"))
+        trials = {"ours": partial(_miss_rate, mine), "no connector": partial(_miss_rate, bare)}
+        rates = interleave(trials, 3 if quick else 9)
+    name, target = "Full engine, throughput on misses", None if is_simulated() else 0.99
+    yield compare(name, "tokens/s", rates.pop("ours"), rates, at_least=target)
+
+
+def _first_token(llm: Engine, rounds: int) -> Result:
+    tokens = _prompt(_HIT_TOKENS + _QUESTION_TOKENS, seed=-1)
+    answer = llm.generate(tokens, max_tokens=1).token_ids
+
+    def milliseconds(wipe: bool, _: int) -> float:
+        if wipe:
+            connector.wipe_device_cache(llm)
+        time.sleep(0.05)
+        completion = llm.generate(tokens, max_tokens=1, logprobs=None)
+        if completion.num_cached_tokens != _HIT_TOKENS or completion.token_ids != answer:
+            raise Invalid(f"a hit with the answer {answer} was expected, but got {completion}")
+        return completion.seconds * 1e3
+
+    trials = {"ours": partial(milliseconds, True), "a device hit": partial(milliseconds, False)}
+    times = interleave(trials, rounds)
+    name = "Full engine, 2k-token hit, time to first token"
+    return compare(name, "ms", times.pop("ours"), times, at_most=1.15)
+
+
+def _miss_rate(llm: Engine, seed: int) -> float:
+    completion = llm.generate(_prompt(_MISS_TOKENS, seed), max_tokens=2, logprobs=None)
+    if completion.num_cached_tokens:
+        raise Invalid("a miss was expected")
+    return _MISS_TOKENS / completion.seconds
+
+
+def _prompt(length: int, seed: int) -> list[int]:
+    return random.Random(str(seed)).choices(range(100, 40000), k=length)

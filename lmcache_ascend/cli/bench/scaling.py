@@ -1,0 +1,94 @@
+"""Whether our cost for each token or request stays level when the load is ten times larger."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from lmcache_ascend.cli.bench import device
+from lmcache_ascend.cli.bench.contestants import CHUNK_TOKENS, Contestant, Cost, contestant, ours
+from lmcache_ascend.cli.bench.host_costs import (
+    DECODE_LAUNCH,
+    DECODE_STEPS,
+    DEVICE_TOKENS,
+    POOL_BYTES,
+    start_decoding,
+)
+from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
+from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, TINY
+from lmcache_ascend.cli.bench.store import Store, running_store
+from lmcache_ascend.testing.rig import prompt
+
+_seeds = itertools.count()
+
+
+def scaling(quick: bool) -> Iterator[Result]:
+    rounds = 5 if quick else 9
+    with running_store(POOL_BYTES) as store:
+        yield _prompt_length(store, rounds)
+        yield _requests(store, rounds)
+    yield _objects(rounds, 1000 if quick else 3000)
+
+
+def _prompt_length(store: Store, rounds: int) -> Result:
+    with contestant(ours(store), DEEPSEEK_V3, DEVICE_TOKENS, store) as each:
+        trials = {f"{n:,} tokens": partial(_miss_and_hit, each, n) for n in (3072, 30720)}
+        return _growth("prompt length", "us/token", trials, rounds)
+
+
+def _requests(store: Store, rounds: int) -> Result:
+    def decode(each: Contestant, count: int, _: int) -> float:
+        cost = each.measure(lambda: [each.step() for _ in range(DECODE_STEPS)])
+        return _microseconds(cost) / DECODE_STEPS / count
+
+    with ExitStack() as running:
+        field = {
+            count: running.enter_context(
+                contestant(ours(store), DEEPSEEK_V3, store=store, **DECODE_LAUNCH)
+            )
+            for count in (25, 250)
+        }
+        running.enter_context(device.moving_no_bytes())
+        for count, each in field.items():
+            start_decoding(each, count, (rounds + 1) * DECODE_STEPS)
+        trials = {f"{n} requests": partial(decode, each, n) for n, each in field.items()}
+        return _growth("running requests", "us/token", trials, rounds)
+
+
+def _objects(rounds: int, fewest: int) -> Result:
+    """In pools that are full, so that every save evicts."""
+    with ExitStack() as running:
+        trials = {}
+        for count in fewest, 10 * fewest:
+            store = running.enter_context(running_store(TINY.bytes_of(count * CHUNK_TOKENS)))
+            each = running.enter_context(contestant(ours(store), TINY, DEVICE_TOKENS, store))
+            with device.moving_no_bytes():
+                for _ in range(count // 125):
+                    each.serve(prompt(125 * CHUNK_TOKENS, next(_seeds)))
+            if store.status().objects != count:
+                raise Invalid(f"the store holds {store.status().objects} objects, not {count}")
+            trials[f"{count:,} objects"] = partial(_miss_and_hit, each, 8192)
+        return _growth("stored objects", "us/token", trials, rounds)
+
+
+def _miss_and_hit(each: Contestant, length: int, _: int) -> float:
+    tokens = prompt(length + 1, next(_seeds))
+
+    def work() -> None:
+        each.serve(tokens)
+        each.forget()
+        each.time_hit(tokens)
+
+    return _microseconds(each.measure(work)) / length
+
+
+def _microseconds(cost: Cost) -> float:
+    """Of the connector alone: its hooks, its threads and the store."""
+    return (cost.hooks + cost.other_cpu) * 1e6
+
+
+def _growth(what: str, unit: str, trials: dict[str, Callable[[int], float]], rounds: int) -> Result:
+    with device.moving_no_bytes():
+        costs = interleave(trials, rounds)
+    label, large = costs.popitem()
+    return compare(f"Ten times the {what}: {label}", unit, large, costs, at_most=1.5)

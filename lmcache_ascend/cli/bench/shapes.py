@@ -1,0 +1,57 @@
+"""Caches of real models' shapes, for the rig."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lmcache_ascend.testing.rig import DEEPSEEK, DENSE, FULL, Caches, RankCaches
+
+BLOCK_TOKENS = FULL.span
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    name: str
+    model: Mapping[str, Any]  # its Hugging Face configuration, as far as the cache depends on it
+    widths: tuple[int, int]  # a token's values in each of a layer's two planes
+
+    @property
+    def layers(self) -> int:
+        return int(self.model["num_hidden_layers"])
+
+    def bytes_of(self, tokens: int) -> int:
+        return tokens * self.layers * sum(self.widths) * torch.bfloat16.itemsize
+
+
+DEEPSEEK_V3 = Shape("DeepSeek-V3", DEEPSEEK | {"num_hidden_layers": 61}, (512, 64))
+# One rank of four, which has two of the eight KV heads.
+QWEN3_32B = Shape(
+    "Qwen3-32B", DENSE | {"num_hidden_layers": 64, "hidden_size": 1024, "head_dim": 128}, (256, 256)
+)
+# For what depends on the number of chunks, and not on their size.
+TINY = Shape("tiny", DENSE | {"num_hidden_layers": 2}, (16, 16))
+
+
+class RealCaches(Caches):
+    """Described as vLLM's planner would, since the rival sizes and shares its pool by that."""
+
+    def __call__(self, vllm_config: Any) -> RankCaches:
+        caches = super().__call__(vllm_config)
+        layers = caches.config.kv_cache_tensors
+        total_bytes = sum(layer.size for layer in layers)
+        layers[:] = [
+            dataclasses.replace(layer, size=total_bytes, offset=index * layer.size)
+            for index, layer in enumerate(layers)
+        ]
+        if vllm_config.model_config.use_mla:
+            caches.config.kv_tp_replicas = vllm_config.parallel_config.tensor_parallel_size
+        return caches
+
+    def _apart(self, vllm_config: Any, members: list[tuple[int, ...]]) -> Any:
+        """From one allocation, since a large one costs the fake NPU nothing until it is written."""
+        sizes = [self.num_blocks * math.prod(shape) for shape in members]
+        parts = torch.empty(sum(sizes), dtype=torch.bfloat16, device="npu").split(sizes)
+        return tuple(part.view(-1, *shape) for part, shape in zip(parts, members, strict=True))
