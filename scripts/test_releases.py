@@ -16,6 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+from lmcache_ascend.cli.prepare import uv_environment
+
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements" / "releases"
 FOLDERS = ROOT / ".venv-releases"
@@ -30,7 +32,7 @@ def install(name: str, *options: str, **environ: str) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", *options]
         command += ["--python", sys.executable, "--target", str(folder), "-r", str(wanted)]
-        subprocess.run(command, env=os.environ | environ, check=True)
+        subprocess.run(command, env=uv_environment() | environ, check=True)
         shutil.copy(wanted, done)
     return folder
 

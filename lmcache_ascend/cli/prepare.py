@@ -70,12 +70,16 @@ def _install_torch() -> None:
         _uv_install("--torch-backend", "cpu", f"torch=={wanted}")
 
 
-def _uv_install(*arguments: str) -> None:
+def uv_environment() -> dict[str, str]:
     environment = dict(os.environ)
     if not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & environment.keys() and (mirror := _pip_mirror()):
         environment["UV_DEFAULT_INDEX"] = mirror
+    return environment
+
+
+def _uv_install(*arguments: str) -> None:
     command = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable, *arguments]
-    subprocess.run(command, cwd=_requirements(), env=environment, check=True)
+    subprocess.run(command, cwd=_requirements(), env=uv_environment(), check=True)
 
 
 def _pip_mirror() -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -164,6 +164,8 @@ def _describe_group(
     spec = build(spec_class, **fields)
     if not hasattr(specs, "ManagerConfig"):
         return specs.KVCacheGroupSpec(layers, spec)
+    if spec.page_size_bytes < page_bytes:  # all groups overlay the same pages
+        spec = replace(spec, page_size_padded=page_bytes)
     manager = getattr(managers, f"{kind}Manager")
     policy = specs.ManagerConfig(manager, build(manager.Params, **fields))
     return specs.KVCacheGroup.from_layers(
