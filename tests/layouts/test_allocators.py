@@ -105,7 +105,7 @@ CASES = {
         since("0.18"),
     ),
     "hidden states": Case(
-        Family(LLAMA | {"num_hidden_layers": 4}, HIDDEN_STATES), "5 layers", since("0.22")
+        Family(LLAMA | {"num_hidden_layers": 4}, HIDDEN_STATES), "5 layers", since("0.23")
     ),
 }
 
