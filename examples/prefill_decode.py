@@ -85,6 +85,8 @@ def take_turn(urls: dict[str, str], prompt: str, has_transfer: bool) -> str:
         "prefill", urls["prefill"], prompt=prompt, max_tokens=1, kv_transfer_params=params
     )
     params = first.get("kv_transfer_params")
+    if params:  # or the decode engine would report the prefill engine's hit in place of its own
+        params.pop("remote_prefill_cached_tokens", None)
     reply = complete(
         "decode", urls["decode"], prompt=prompt, max_tokens=4, kv_transfer_params=params
     )
