@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
         epilog="Exits with 1 if a part could not be measured. A missed target is only reported.",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--quick", action="store_true", help="take fewer samples")
+    parser.add_argument("--quick", action="store_true", help="take fewer samples, of one model")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="run these")
     arguments = parser.parse_args(argv)
     if problem := _problem():

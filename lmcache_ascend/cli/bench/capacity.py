@@ -55,13 +55,13 @@ def chat(quick: bool) -> Iterator[Result]:
             pool_bytes, block_size=tokens, eviction_policy=policy, offload_prompt_only=only
         )
         for tokens, policy, only in itertools.product((128, 256), ("lru", "arc"), (True, False))
-        if tokens == 128 or not (quick or only)
+        if (tokens == 128 and not only) or (not quick and policy == "lru")
     }
     with running_store(pool_bytes) as store, ExitStack() as running:
         field = {"ours": running.enter_context(contestant(ours(store), TINY, device_tokens, store))}
         for name, connector in others.items():
             field[name] = running.enter_context(contestant(connector, TINY, device_tokens))
-        turns = 200 if quick else 400
+        turns = 120 if quick else 320
         trials = {n: lambda _, each=each: _recomputed(each, turns) for n, each in field.items()}
         tokens = interleave(trials, rounds=1, warm_up=0)
     yield compare("Chat, tokens recomputed", "tokens", tokens.pop("ours"), tokens, at_most=1.0)

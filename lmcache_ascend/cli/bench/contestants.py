@@ -115,6 +115,10 @@ class Contestant:
         device.run()
         self._device_seconds += time.perf_counter() - start
 
+    def steps(self, count: int) -> None:
+        for _ in range(count):
+            self.step()
+
     def run(self, until: Callable[[], object], model_seconds: float = IDLE_STEP_SECONDS) -> int:
         """Returns the number of steps."""
         deadline, steps = time.monotonic() + _PATIENCE_SECONDS, 0
@@ -179,7 +183,7 @@ class Contestant:
         self.forget()
 
     def check_round_trip(self) -> None:
-        tokens = prompt(1024 + 1, seed=-1)
+        tokens = prompt(1024 + 1, seed=2**32)
         self.check_restores(tokens, self.fill(tokens))
 
     def _blocks_once_scheduled(self, tokens: list[int], prepare: Callable[[], None]) -> list[int]:

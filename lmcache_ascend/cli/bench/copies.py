@@ -60,7 +60,7 @@ def _bytes_through_the_host() -> int:
 
 
 def routes(quick: bool) -> Iterator[Result]:
-    npu, nbytes = Npu(), (64 if quick else 256) << 20
+    npu, nbytes = Npu(), (32 if quick else 128) << 20
     trials: dict[str, Any] = {
         "routes": lambda _: probe.survey(npu.device, nbytes),
         "plain": lambda _: _plain_copy_gbps(npu.device, nbytes),

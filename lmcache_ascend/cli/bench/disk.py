@@ -57,7 +57,7 @@ def disk(quick: bool) -> Iterator[Result]:
                 _read_seconds(buffer, flags, files[0])
                 trials[label] = partial(cold, partial(_read_seconds, buffer, flags), files)
         with device.moving_no_bytes():
-            rates = interleave(trials, 5 if quick else 11)
+            rates = interleave(trials, 3 if quick else 11)
         if store.status().hit_tokens.keys() - {"disk"}:
             raise Invalid(f"not every hit came from the disk: {store.status().hit_tokens}")
     mine, name = rates.pop("ours"), "Disk hit after a restart, beside"

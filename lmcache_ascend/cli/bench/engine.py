@@ -4,6 +4,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,22 +17,26 @@ from lmcache_ascend.testing import connector, is_simulated
 from lmcache_ascend.testing.engine import Engine
 
 _HIT_TOKENS, _QUESTION_TOKENS = 2048, 16
-_MISS_TOKENS = 512
+_MISS_TOKENS = 257  # so that each looks up a chunk, and saves it
 
 
 def engine(quick: bool) -> Iterator[Result]:
-    # A CPU without bfloat16 instructions would make the model slower, and so flatter every cache.
-    arguments: dict[str, Any] = {"dtype": "float32"} if is_simulated() else {}
+    arguments: dict[str, Any] = {"timeout_s": 3600, "max_num_batched_tokens": 4096}
+    if is_simulated():
+        arguments["dtype"] = "float32"  # bfloat16 can be slow on a CPU, which would flatter a cache
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         store = running.enter_context(running_store(1 << 29))
-        start = partial(
-            Engine, DEFAULT_MODEL, timeout_s=3600, max_num_batched_tokens=4096, **arguments
-        )
         config = connector.KV_TRANSFER_CONFIG | {"kv_connector_extra_config": store.settings}
-        mine = running.enter_context(start(log=folder / "ours.log", kv_transfer_config=config))
-        yield _first_token(mine, 7 if quick else 15)
-        bare = running.enter_context(start(log=folder / "bare.log"))
+
+        def start(name: str, **more: Any) -> Engine:
+            log = folder / f"{name}.log"
+            return running.enter_context(Engine(DEFAULT_MODEL, log=log, **arguments, **more))
+
+        with ThreadPoolExecutor(1) as beside:
+            starting = beside.submit(start, "bare")
+            mine, bare = start("ours", kv_transfer_config=config), starting.result()
+        yield _first_token(mine, 5 if quick else 15)
         trials = {"ours": partial(_miss_rate, mine), "no connector": partial(_miss_rate, bare)}
         rates = interleave(trials, 3 if quick else 9)
     name, target = "Full engine, throughput on misses", None if is_simulated() else 0.99
@@ -58,7 +63,7 @@ def _first_token(llm: Engine, rounds: int) -> Result:
 
 
 def _miss_rate(llm: Engine, seed: int) -> float:
-    completion = llm.generate(_prompt(_MISS_TOKENS, seed), max_tokens=2, logprobs=None)
+    completion = llm.generate(_prompt(_MISS_TOKENS, seed), max_tokens=1, logprobs=None)
     if completion.num_cached_tokens:
         raise Invalid("a miss was expected")
     return _MISS_TOKENS / completion.seconds

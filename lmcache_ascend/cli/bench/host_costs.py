@@ -7,11 +7,10 @@ from typing import Any
 
 from lmcache_ascend.cli.bench.contestants import Contestant, Cost, Hit, line_up, rival, rivals
 from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
-from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, QWEN3_32B
+from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, QWEN3_32B, Shape
 from lmcache_ascend.cli.bench.store import running_store
 from lmcache_ascend.testing.rig import Request, prompt
 
-SHAPES = DEEPSEEK_V3, QWEN3_32B
 LONG_TOKENS = 32768
 POOL_BYTES = DEEPSEEK_V3.bytes_of(LONG_TOKENS + 2048)
 DEVICE_TOKENS = 2 * LONG_TOKENS
@@ -26,12 +25,16 @@ RUNNING, DECODE_STEPS = 256, 32
 DECODE_LAUNCH: dict[str, Any] = {"device_tokens": RUNNING * 1280, "max_num_seqs": RUNNING}
 
 
+def _shapes(quick: bool) -> list[Shape]:
+    return [DEEPSEEK_V3] if quick else [DEEPSEEK_V3, QWEN3_32B]
+
+
 def miss(quick: bool) -> Iterator[Result]:
     with running_store(POOL_BYTES) as store:
-        for shape in SHAPES:
+        for shape in _shapes(quick):
             with line_up(store, {}, rivals(POOL_BYTES), shape, DEVICE_TOKENS) as field:
                 trials = {name: partial(miss_cost, each) for name, each in field.items()}
-                costs = interleave(trials, 3 if quick else 9)
+                costs = interleave(trials, 3 if quick else 7)
             for what, part, target in ("hook time", "hooks", 0.5), ("total CPU", "total_cpu", 1.0):
                 times = {
                     name: [getattr(cost, part) * 1e3 / MISS_PROMPTS for cost in samples]
@@ -41,9 +44,9 @@ def miss(quick: bool) -> Iterator[Result]:
                 yield compare(name, "ms", times.pop("ours"), times, at_most=target)
 
 
-def miss_cost(each: Contestant, seed: int, tokens: int = MISS_TOKENS) -> Cost:
-    seeds = range(seed * MISS_PROMPTS, (seed + 1) * MISS_PROMPTS)
-    requests = [each.request(prompt(tokens, tokens + seed)) for seed in seeds]
+def miss_cost(each: Contestant, number: int) -> Cost:
+    seeds = range(number * MISS_PROMPTS, (number + 1) * MISS_PROMPTS)
+    requests = [each.request(prompt(MISS_TOKENS, seed)) for seed in seeds]
 
     def serve() -> None:
         for request in requests:
@@ -55,16 +58,16 @@ def miss_cost(each: Contestant, seed: int, tokens: int = MISS_TOKENS) -> Cost:
     if any(request.restored or not request.answered for request in requests):
         raise Invalid(f"only misses were expected, but got {requests}")
     # Dropping saves would be a cheap way to win.
-    if each.saved_bytes - saved_before < each.shape.bytes_of(tokens * MISS_PROMPTS):
+    if each.saved_bytes - saved_before < each.shape.bytes_of(MISS_TOKENS * MISS_PROMPTS):
         raise Invalid("a contestant did not save every prompt")
     return cost
 
 
 def decode(quick: bool) -> Iterator[Result]:
     """Each as it comes: we save generated tokens too, and the rival does not."""
-    rounds = 4 if quick else 8
+    rounds = 3 if quick else 7
     with running_store(POOL_BYTES) as store:
-        for shape in SHAPES:
+        for shape in _shapes(quick):
             with line_up(store, {}, rivals(POOL_BYTES), shape, **DECODE_LAUNCH) as field:
                 for each in field.values():
                     start_decoding(each, RUNNING, (rounds + 1) * DECODE_STEPS)
@@ -86,7 +89,7 @@ def start_decoding(each: Contestant, count: int, steps: int) -> list[Request]:
 
 def decode_step_us(each: Contestant, _: int) -> float:
     running = len(each.rig.scheduler.running)
-    cost = each.measure(lambda: [each.step() for _ in range(DECODE_STEPS)])
+    cost = each.measure(partial(each.steps, DECODE_STEPS))
     if len(each.rig.scheduler.running) != running or each.rig.scheduler.waiting:
         raise Invalid("some requests stopped running")
     return cost.hooks * 1e6 / DECODE_STEPS
@@ -98,13 +101,13 @@ def hit(quick: bool) -> Iterator[Result]:
     blocking = rival(POOL_BYTES, block_size=1024, sync_load_budget_bytes=POOL_BYTES)
     others = rivals(POOL_BYTES) | {_BLOCKING: blocking}
     with running_store(POOL_BYTES) as store:
-        for shape in SHAPES:
+        for shape in _shapes(quick):
             with line_up(store, {}, others, shape, DEVICE_TOKENS) as field:
                 for each in field.values():
                     each.serve(tokens)
                     each.forget()
                 trials = {n: partial(_time_hit, each, tokens) for n, each in field.items()}
-                hits = interleave(trials, 7 if quick else 21)
+                hits = interleave(trials, 7 if quick else 15)
             yield from _compare_hits(f"32k-token hit, {{}}, {shape.name}", hits)
 
 

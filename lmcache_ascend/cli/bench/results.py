@@ -1,5 +1,6 @@
 """Samples, the results made of them, and how those are shown."""
 
+import gc
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -73,11 +74,15 @@ def interleave(
     """Calls each trial with the round's number. A different one goes first in each round."""
     samples: dict[str, list[T]] = {name: [] for name in trials}
     names = list(trials)
-    for number in range(warm_up + rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            samples[name].append(trials[name](number))
-        print(".", end="", file=sys.stderr, flush=True)
+    gc.freeze()  # as an engine does, or a collection would walk all of vLLM in somebody's hook
+    try:
+        for number in range(warm_up + rounds):
+            first = number % len(names)
+            for name in names[first:] + names[:first]:
+                samples[name].append(trials[name](number))
+            print(".", end="", file=sys.stderr, flush=True)
+    finally:
+        gc.unfreeze()
     return {name: taken[warm_up:] for name, taken in samples.items()}
 
 

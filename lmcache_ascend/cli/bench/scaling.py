@@ -1,7 +1,7 @@
 """Whether our cost for each token or request stays level when the load is ten times larger."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -23,11 +23,11 @@ _seeds = itertools.count()
 
 
 def scaling(quick: bool) -> Iterator[Result]:
-    rounds = 5 if quick else 9
+    rounds = 3 if quick else 9
     with running_store(POOL_BYTES) as store:
         yield _prompt_length(store, rounds)
         yield _requests(store, rounds)
-    yield _objects(rounds, 1000 if quick else 3000)
+    yield _objects(rounds, 500 if quick else 2000)
 
 
 def _prompt_length(store: Store, rounds: int) -> Result:
@@ -38,7 +38,7 @@ def _prompt_length(store: Store, rounds: int) -> Result:
 
 def _requests(store: Store, rounds: int) -> Result:
     def decode(each: Contestant, count: int, _: int) -> float:
-        cost = each.measure(lambda: [each.step() for _ in range(DECODE_STEPS)])
+        cost = each.measure(partial(each.steps, DECODE_STEPS))
         return _microseconds(cost) / DECODE_STEPS / count
 
     with ExitStack() as running:
@@ -58,7 +58,7 @@ def _requests(store: Store, rounds: int) -> Result:
 def _objects(rounds: int, fewest: int) -> Result:
     """In pools that are full, so that every save evicts."""
     with ExitStack() as running:
-        trials = {}
+        trials: dict[str, Callable[[int], float]] = {}
         for count in fewest, 10 * fewest:
             store = running.enter_context(running_store(TINY.bytes_of(count * CHUNK_TOKENS)))
             each = running.enter_context(contestant(ours(store), TINY, DEVICE_TOKENS, store))
@@ -87,7 +87,9 @@ def _microseconds(cost: Cost) -> float:
     return (cost.hooks + cost.other_cpu) * 1e6
 
 
-def _growth(what: str, unit: str, trials: dict[str, Callable[[int], float]], rounds: int) -> Result:
+def _growth(
+    what: str, unit: str, trials: Mapping[str, Callable[[int], float]], rounds: int
+) -> Result:
     with device.moving_no_bytes():
         costs = interleave(trials, rounds)
     label, large = costs.popitem()

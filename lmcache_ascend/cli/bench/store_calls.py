@@ -51,8 +51,7 @@ def calls(quick: bool) -> Iterator[Result]:
         each.run(lambda: store.status().asked_tokens >= _REQUESTS * _PROMPT_TOKENS, 0.05)
         store.wait_until_idle()
         before = sent.total()
-        for _ in range(_STEPS):
-            each.step()
+        each.steps(_STEPS)
         count = sent.total() - before
         if not before or any(request.finish_reason for request in requests):
             raise Invalid("these were not steps of running requests with nothing to do")
