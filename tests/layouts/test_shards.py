@@ -15,6 +15,7 @@ def model(kv_heads=8, use_mla=False, **config):
         use_mla=use_mla,
         quantization=None,
         get_total_num_kv_heads=lambda: kv_heads,
+        get_head_size=lambda: 8,
         hf_text_config=SimpleNamespace(to_dict=lambda: config, **config),
     )
 
