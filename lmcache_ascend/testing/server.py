@@ -52,9 +52,12 @@ class Server:
     def get(self, path: str) -> str:
         return self._open(urllib.request.Request(self.url + path))
 
-    def post(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def post(self, path: str, body: Mapping[str, Any] | None = None, **headers: str) -> Any:
         """Returns the reply's JSON, or None for an empty reply."""
-        data, headers = json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
+        data, headers = (
+            json.dumps(body or {}).encode(),
+            {"Content-Type": "application/json", **headers},
+        )
         reply = self._open(urllib.request.Request(self.url + path, data, headers))
         return json.loads(reply) if reply else None
 
