@@ -141,7 +141,8 @@ class _PinnedTables:
         address = page.address + page.used
         ctypes.memmove(address, table.buffer_info()[0], nbytes)
         page.used += -(-nbytes // 64) * 64
-        page.owners.add(owner)
+        # A page lasts for thousands of transfers, and each would keep an event of the device's.
+        page.owners = {owner, *(other for other in page.owners if not other.ended)}
         return address
 
     def _turn_page(self) -> None:

@@ -71,7 +71,6 @@ class Checks:
         """At rest, the connector's containers hold no more than they did at first."""
         connectors = [self._rig.connector, *(rank.connector for rank in self._simulation.ranks)]
         sizes = _container_sizes(connectors)
-        sizes.pop("_Page.owners", None)  # the kernel's pages of tables fill, and are then emptied
         self._footprint = self._footprint or sizes
         grown = {k: n for k, n in sizes.items() if n > 2 * self._footprint.get(k, 0) + 24}
         assert not grown, f"these keep growing: {grown}"

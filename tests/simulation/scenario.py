@@ -53,14 +53,16 @@ class Scenario:
         caches = CACHES[seed % len(CACHES)]
         tensor_ranks, stages = draw.choice([(1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2)])
         route = draw.choice(["direct", "staged", "staged", "bounce"])
+        drafts = draw.choice([0, 0, 2])
         return cls(
             seed=seed,
             caches=caches,
-            drafts=draw.choice([0, 0, 2]),
+            drafts=drafts,
             tensor_ranks=tensor_ranks,
             stages=stages,
             hosts=min(draw.choice([1, 1, 2]), tensor_ranks * stages),
-            async_scheduling=draw.random() < 0.6,
+            # Without it, stages and a drafter hang the rig even if it has no connector.
+            async_scheduling=draw.random() < 0.6 or (stages > 1 and drafts > 0),
             # Without it, vLLM keeps no recurrent state at block boundaries.
             prefix_caching=draw.random() < 0.6 or "state" in caches,
             priorities=draw.random() < 0.3,
