@@ -55,7 +55,7 @@ def chat(quick: bool) -> Iterator[Result]:
             pool_bytes, block_size=tokens, eviction_policy=policy, offload_prompt_only=only
         )
         for tokens, policy, only in itertools.product((128, 256), ("lru", "arc"), (True, False))
-        if (tokens == 128 and not only) or (not quick and policy == "lru")
+        if not (quick and only) and (policy == "lru" or (tokens == 128 and not only))
     }
     with running_store(pool_bytes) as store, ExitStack() as running:
         field = {"ours": running.enter_context(contestant(ours(store), TINY, device_tokens, store))}
@@ -64,7 +64,10 @@ def chat(quick: bool) -> Iterator[Result]:
         turns = 120 if quick else 320
         trials = {n: lambda _, each=each: _recomputed(each, turns) for n, each in field.items()}
         tokens = interleave(trials, rounds=1, warm_up=0)
-    yield compare("Chat, tokens recomputed", "tokens", tokens.pop("ours"), tokens, at_most=1.0)
+    name, mine = "Chat, tokens recomputed", tokens.pop("ours")
+    yield compare(name, "tokens", mine, tokens, at_most=1.0)
+    alike = {key: count for key, count in tokens.items() if "256" in key}
+    yield compare(f"{name}, at equal chunk length", "tokens", mine, alike, at_most=1.0)
 
 
 def _recomputed(each: Contestant, turns: int) -> int:

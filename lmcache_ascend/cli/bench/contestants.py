@@ -229,11 +229,8 @@ def contestant(
 ) -> Iterator[Contestant]:
     """`store` is the one that the connector uses, if it is ours."""
     defaults = {"max_model_len": min(device_tokens, 2**16), "max_num_batched_tokens": 8192}
-    caches = RealCaches(num_blocks=device_tokens // BLOCK_TOKENS + 1, layers=shape.layers)
-    options: dict[str, Any] = defaults | launch
-    with Rig(
-        connector, caches=caches, model=shape.model, runner=_Runner, check_kv=False, **options
-    ) as rig:
+    options: dict[str, Any] = defaults | {"caches": RealCaches.of(shape, device_tokens)} | launch
+    with Rig(connector, model=shape.model, runner=_Runner, check_kv=False, **options) as rig:
         for worker in rig.workers if store else ():
             if worker.connector.worker is None:
                 raise Invalid(f"caching is off: {worker.connector.guard.problem}")
@@ -251,6 +248,7 @@ def line_up(
     **launch: Any,
 ) -> Iterator[dict[str, Contestant]]:
     """Ours and the others, by name. Each restores a prompt's bytes; then the device moves none."""
+    launch["caches"] = RealCaches.of(shape, device_tokens)
     with ExitStack() as running:
         mine = contestant(ours(store, **settings), shape, device_tokens, store, **launch)
         field = {"ours": running.enter_context(mine)}

@@ -1,5 +1,6 @@
 """A hit on files that no cache holds: neither the pool nor the kernel's."""
 
+import gc
 import mmap
 import os
 import tempfile
@@ -34,6 +35,8 @@ def disk(quick: bool) -> Iterator[Result]:
         # Only half of a pool may wait for the disk.
         with running_store(2 * _POOL_BYTES, **tier) as store, _engine(ours(store), store) as each:
             files, written = _write(each, prompts, folders["ours"])
+        del each
+        gc.collect()
         store = running.enter_context(running_store(_POOL_BYTES, **tier))
         field = {"ours": running.enter_context(_engine(ours(store), store))}
         field["ours"].check_restores(prompts[-1], written)

@@ -22,7 +22,7 @@ PREFILL_SECONDS = 0.02
 _BLOCKING = "rival, loading inside the step"
 
 RUNNING, DECODE_STEPS = 256, 32
-DECODE_LAUNCH: dict[str, Any] = {"device_tokens": RUNNING * 1280, "max_num_seqs": RUNNING}
+DECODE_LAUNCH: dict[str, Any] = {"device_tokens": RUNNING * 1152, "max_num_seqs": RUNNING}
 
 
 def _shapes(quick: bool) -> list[Shape]:

@@ -15,7 +15,7 @@ from lmcache_ascend.cli.bench.host_costs import (
     start_decoding,
 )
 from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
-from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, TINY
+from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, TINY, RealCaches
 from lmcache_ascend.cli.bench.store import Store, running_store
 from lmcache_ascend.testing.rig import prompt
 
@@ -41,10 +41,11 @@ def _requests(store: Store, rounds: int) -> Result:
         cost = each.measure(partial(each.steps, DECODE_STEPS))
         return _microseconds(cost) / DECODE_STEPS / count
 
+    launch = DECODE_LAUNCH | {"caches": RealCaches.of(DEEPSEEK_V3, DECODE_LAUNCH["device_tokens"])}
     with ExitStack() as running:
         field = {
             count: running.enter_context(
-                contestant(ours(store), DEEPSEEK_V3, store=store, **DECODE_LAUNCH)
+                contestant(ours(store), DEEPSEEK_V3, store=store, **launch)
             )
             for count in (25, 250)
         }

@@ -35,8 +35,18 @@ QWEN3_32B = Shape(
 TINY = Shape("tiny", DENSE | {"num_hidden_layers": 2}, (16, 16))
 
 
+@dataclasses.dataclass(frozen=True)
 class RealCaches(Caches):
-    """Described as vLLM's planner would, since the rival sizes and shares its pool by that."""
+    """Described as vLLM's planner would, since the rival sizes and shares its pool by that.
+
+    Rigs that are given the same instance share its tensors: an NPU has no room for several sets.
+    """
+
+    by_rank: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, shape: Shape, tokens: int) -> "RealCaches":
+        return cls(num_blocks=tokens // BLOCK_TOKENS + 1, layers=shape.layers)
 
     def __call__(self, vllm_config: Any) -> RankCaches:
         caches = super().__call__(vllm_config)
@@ -49,6 +59,12 @@ class RealCaches(Caches):
         if vllm_config.model_config.use_mla:
             caches.config.kv_tp_replicas = vllm_config.parallel_config.tensor_parallel_size
         return caches
+
+    def _allocate(self, vllm_config: Any, *layout: Any) -> dict[str, Any]:
+        rank = vllm_config.parallel_config.rank
+        if rank not in self.by_rank:
+            self.by_rank[rank] = super()._allocate(vllm_config, *layout)
+        return self.by_rank[rank]
 
     def _apart(self, vllm_config: Any, members: list[tuple[int, ...]]) -> Any:
         """From one allocation, since a large one costs the fake NPU nothing until it is written."""
