@@ -174,7 +174,7 @@ class Simulation:
             self._cleanup.callback(host.close)
         runtime = Runtime(self.clock, self._connect, False, self.random.randbytes)
         enter(mock.patch.object(_CONNECTOR, "runtime", runtime))
-        enter(mock.patch.object(worker_side, "NpuConnector", PromptNpuConnector))
+        enter(mock.patch.object(worker_side, "NpuConnector", self._make_npu_connector))
         if since("0.35"):  # its runner polls for as long as the last step is recent
             clock = SimpleNamespace(monotonic=self.clock)
             enter(mock.patch("vllm.v1.worker.gpu.kv_connector.time", clock))
@@ -188,6 +188,11 @@ class Simulation:
         for rank in self.ranks:
             for hook in _IDLE_HOOKS:
                 vars(rank.connector).pop(hook, None)
+
+    def _make_npu_connector(self, *arguments):
+        connector = PromptNpuConnector(*arguments)
+        self._cleanup.callback(connector.close)  # a planted bug may keep its worker from that
+        return connector
 
     def _connect(self, settings, hello, workers):
         return Channel(self.hosts[int(settings.store)], hello)
