@@ -91,12 +91,12 @@ class Saves:
         self.unwritten.append(job)
         self._channel.send(protocol.Reserve(job.ticket, [protocol.Wanted(*o[:4]) for o in mine]))
 
-    def step_is_queued(self) -> None:
-        """Needs no lock. Call it on the model's stream."""
-        after = self._npu.mark()
-        for job in self.unwritten:
+    def step_is_queued(self) -> bool:
+        """Needs no lock. Call it on the model's stream. True if a save now needs only a `pump`."""
+        after, jobs, self.unwritten = self._npu.mark(), self.unwritten, []
+        for job in jobs:
             job.after = after
-        self.unwritten.clear()
+        return any(job.copies for job in jobs)  # the others start when the store answers
 
     def reading(self, block_ids: Collection[int] | None) -> list[_Job]:
         """Needs no lock. The saves that have one of these as a source; for None, all."""

@@ -156,8 +156,7 @@ class WorkerSide:
 
     def _queue_saves(self) -> None:
         """Everything that writes the blocks of the saves so far is queued on the device."""
-        if self.saves.unwritten:
-            self.saves.step_is_queued()
+        if self.saves.unwritten and self.saves.step_is_queued():
             self._channel.wake()
 
     def _take_ended_loads(self, gone: Collection[str]) -> list[tuple[Load, bool]]:
