@@ -8,6 +8,7 @@ from pathlib import Path
 _MIN_HEADROOM_BYTES = 1 << 30
 _MAX_HEADROOM_BYTES = 32 << 30
 
+_TRANSPARENT = "sys/kernel/mm/transparent_hugepage"
 _CGROUP_V2 = ("memory.max", "memory.current", "")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
@@ -32,7 +33,13 @@ class Host:
 
     def has_transparent_huge_pages(self) -> bool:
         """Whether shared memory gets them on request. Under `always` it gets them anyway."""
-        return "[advise]" in _text(self._root / "sys/kernel/mm/transparent_hugepage/shmem_enabled")
+        return "[advise]" in _text(self._root / _TRANSPARENT / "shmem_enabled")
+
+    def can_make_huge_pages(self) -> bool:
+        """Whether they are on for private memory, and only off by default for shared memory."""
+        private = _text(self._root / _TRANSPARENT / "enabled")
+        shared = _text(self._root / _TRANSPARENT / "shmem_enabled")
+        return "[never]" in shared and ("[always]" in private or "[madvise]" in private)
 
     def numa_nodes(self) -> list[int]:
         ranges = _text(self._root / "sys/devices/system/node/has_memory")

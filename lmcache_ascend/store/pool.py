@@ -1,26 +1,19 @@
 """The shared pool: a preallocated memfd, so /dev/shm does not matter and nothing outlives it."""
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import mmap
 import os
-import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lmcache_ascend.store import pages
 from lmcache_ascend.store.host import Host
 
-_HUGE_PAGE_BYTES = 2 << 20
 _STEP_BYTES = 256 << 20
 _MAX_THREADS = 16
-_MADV_POPULATE_WRITE = 23  # Linux 5.14
-_MPOL_INTERLEAVE = 3
-_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Pool:
@@ -42,10 +35,13 @@ class Pool:
         self._host = host or Host(Path("/"))
         self.wanted_bytes = wanted_bytes
         self.notes: list[str] = []
-        self.size = _round_up(max(wanted_bytes, 1), mmap.PAGESIZE)
+        self.size = pages.round_up(max(wanted_bytes, 1), mmap.PAGESIZE)
+        self._makes_huge_pages = False
         self.has_huge_pages = self._take_huge_pages()
         if not self.has_huge_pages:
             self._await_room(patience)
+            # Small pages may be scattered, and a disk then reads each as a segment of its own.
+            self._makes_huge_pages = populate and self._host.can_make_huge_pages()
             self._take_pages(populate or self._host.has_transparent_huge_pages())
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, seals)  # truncating it would SIGBUS the others
@@ -63,10 +59,10 @@ class Pool:
         except OSError:
             os.close(self.fd)
             raise
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        self.address = pages.address_of(self._mapping)
 
     def _take_huge_pages(self) -> bool:
-        size = _round_up(self.size, _HUGE_PAGE_BYTES)
+        size = pages.round_up(self.size, pages.HUGE_PAGE_BYTES)
         if self._host.free_huge_bytes() < size:
             return False
         try:
@@ -124,12 +120,19 @@ class Pool:
         return size
 
     def _back(self, start: int, length: int, populate: bool) -> bool:
-        if populate:  # through ctypes, because mmap.madvise holds the GIL
-            where = ctypes.c_void_p(self.address + start), ctypes.c_size_t(length)
-            if _libc.madvise(*where, _MADV_POPULATE_WRITE) == 0:
+        if self._makes_huge_pages:
+            try:
+                pages.make_huge(self.fd, start, length, len(self._host.numa_nodes()) or 1)
+            except OSError as error:
+                # Unless a page was merely busy, more tries would only compact memory in vain.
+                self._makes_huge_pages &= error.errno == errno.EAGAIN
+        if populate:
+            try:
+                pages.populate(self.address + start, length)
                 return True
-            if ctypes.get_errno() != errno.EINVAL:
-                return False
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    return False
         try:
             os.posix_fallocate(self.fd, start, length)
         except OSError:
@@ -139,23 +142,10 @@ class Pool:
     def _interleave(self) -> None:
         """Spreads what this thread allocates over all NUMA nodes: every NPU uses all the pool."""
         nodes = self._host.numa_nodes()
-        if len(nodes) > 1 and not set_interleave(nodes):
+        if len(nodes) > 1 and not pages.set_interleave(nodes):
             note = (
                 f"the pool is not interleaved over the {len(nodes)} NUMA nodes, because "
                 "set_mempolicy was refused: a container needs CAP_SYS_NICE for it"
             )
             if note not in self.notes:
                 self.notes.append(note)
-
-
-def set_interleave(nodes: list[int]) -> bool:
-    number = _SET_MEMPOLICY.get(platform.machine())
-    mask = (ctypes.c_uint64 * (max(nodes) // 64 + 1))()
-    for node in nodes:
-        mask[node // 64] |= 1 << node % 64
-    bits = ctypes.c_ulong(64 * len(mask) + 1)
-    return number is not None and _libc.syscall(number, _MPOL_INTERLEAVE, mask, bits) == 0
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -1,4 +1,5 @@
 import ctypes
+import errno
 import mmap
 import os
 import platform
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from lmcache_ascend.store import pages
 from lmcache_ascend.store import pool as pool_module
 from lmcache_ascend.store.host import Host
 from lmcache_ascend.store.pool import Pool
 
 MIB, GIB = 1 << 20, 1 << 30
 HUGE = "sys/kernel/mm/hugepages/hugepages-2048kB"
+TRANSPARENT = "sys/kernel/mm/transparent_hugepage"
 
 
 @pytest.fixture
@@ -103,10 +106,42 @@ def test_huge_pages_are_taken_if_the_kernel_gives_them_and_else_ordinary_ones(ho
     pool.close()
 
 
+@pytest.mark.parametrize(
+    ("private", "populate", "is_tried"),
+    [("[madvise]", True, True), ("[never]", True, False), ("[always]", False, False)],
+)
+def test_a_pool_for_lower_tiers_asks_for_huge_pages_unless_the_host_has_them_off(
+    host, monkeypatch, private, populate, is_tried
+):
+    tries, make_huge = [], pages.make_huge
+    monkeypatch.setattr(pages, "make_huge", lambda *args: tries.append(args) or make_huge(*args))
+    files = {f"{TRANSPARENT}/enabled": private, f"{TRANSPARENT}/shmem_enabled": "advise [never]"}
+    pool = Pool(5 * MIB, populate, host(**files))
+    assert bool(tries) == is_tried
+    assert (backed_bytes(pool), pool.view == bytes(5 * MIB)) == (5 * MIB, True)
+    pool.close()
+
+
+def test_a_host_with_no_huge_page_to_give_is_not_asked_for_each_step(host, monkeypatch):
+    tries = []
+
+    def refuse(*args):
+        tries.append(args)
+        raise OSError(errno.ENOMEM, "no huge page")
+
+    monkeypatch.setattr(pages, "make_huge", refuse)
+    monkeypatch.setattr(pool_module, "_STEP_BYTES", 2 * MIB)
+    monkeypatch.setattr(pool_module, "_MAX_THREADS", 1)
+    files = {f"{TRANSPARENT}/enabled": "[always]", f"{TRANSPARENT}/shmem_enabled": "[never]"}
+    pool = Pool(8 * MIB, True, host(**files))
+    assert (len(tries), backed_bytes(pool), pool.notes) == (1, 8 * MIB, [])
+    pool.close()
+
+
 @pytest.mark.parametrize("is_allowed", [True, False])
 def test_the_pool_is_interleaved_over_numa_nodes_or_says_why_not(host, monkeypatch, is_allowed):
     asked = []
-    monkeypatch.setattr(pool_module, "set_interleave", lambda n: asked.append(n) or is_allowed)
+    monkeypatch.setattr(pages, "set_interleave", lambda n: asked.append(n) or is_allowed)
     pool = Pool(MIB, host=host(**{"sys/devices/system/node/has_memory": "0-2,64\n"}))
     pool.close()
     assert asked == [[0, 1, 2, 64]]
@@ -115,7 +150,7 @@ def test_the_pool_is_interleaved_over_numa_nodes_or_says_why_not(host, monkeypat
 
 def test_interleaving_sets_the_kernels_policy_for_its_thread():
     def policy_after():
-        is_set, mode = pool_module.set_interleave([0]), ctypes.c_int(-1)
+        is_set, mode = pages.set_interleave([0]), ctypes.c_int(-1)
         get_mempolicy = {"x86_64": 239, "aarch64": 236}[platform.machine()]
         no = ctypes.c_ulong(0)
         ctypes.CDLL(None).syscall(get_mempolicy, ctypes.byref(mode), no, no, no, no)
