@@ -38,6 +38,7 @@ class Settings:
     lookup_timeout: float = _own(1.0, values.SECONDS)  # a request's wait for the host store
     tier_timeout: float = _own(2.0, values.SECONDS)  # its further wait for lower tiers
     consumer_saves: bool = _own(False, values.FLAG)
+    blocking_loads: bool = _own(False, values.FLAG)  # inside the step, not in the background
     route: str = _own("auto", values.one_of("auto", "direct", "staged", "bounce"))
     copier: str = _own("auto", values.one_of("auto", "kernel", "torch"))
     weights_id: str | None = _own(None, values.TEXT)

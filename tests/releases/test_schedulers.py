@@ -93,6 +93,25 @@ def test_a_crowd_is_answered(start, scheduler):
     _check_crowd(start(scheduler, caches=Caches(num_blocks=16, layers=1)), scheduler)
 
 
+@needs("0.18", "a load that does not block anyway")
+@each(ALL)
+def test_blocking_loads_run_in_the_step_that_needs_them(start, scheduler):
+    caches, environ = Caches(num_blocks=16, layers=1), {"LMCACHE_ASCEND_BLOCKING_LOADS": "1"}
+    rig = warm(start(scheduler, caches=caches, environ=environ))
+    assert not rig.connector.scheduler.loads_async
+    assert rig.generate(LONG, 4).restored == HIT
+    _check_crowd(rig, scheduler)
+
+
+@needs("0.23", "an external hit for recurrent state")
+def test_recurrent_state_is_never_loaded_inside_the_step(start, log):
+    environ = {"LMCACHE_ASCEND_BLOCKING_LOADS": "1"}
+    rig = warm(start(caches=Caches([FULL, STATE], num_blocks=24, layers=1), environ=environ))
+    assert rig.connector.scheduler.loads_async
+    assert rig.generate(LONG, 4).restored == 896
+    assert any("blocking_loads is ignored" in line for line in log)
+
+
 @each(DRAFTING)
 def test_draft_layers_are_restored(start, scheduler):
     rig = start(scheduler, drafts=2)

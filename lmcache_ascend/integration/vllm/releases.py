@@ -115,7 +115,7 @@ def installed_release() -> Release:
     return next(row for row in reversed(RELEASES) if hasattr(KVConnectorBase_V1, row.marker))
 
 
-def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
+def capabilities(vllm_config: Any, groups: Sequence[Group], blocking: bool = False) -> Capabilities:
     """Depends on the configuration alone, so the scheduler and the workers agree."""
     release = installed_release()
     scheduler = _scheduler_loop(vllm_config)
@@ -127,6 +127,9 @@ def capabilities(vllm_config: Any, groups: Sequence[Group]) -> Capabilities:
     )
     reason = _no_load_reason(vllm_config, release, groups)
     is_async = release.loads_async and scheduler not in sync_only
+    # With other caches the runner may copy a block, such as a state, before any hook can fill it.
+    if blocking and [group.retention for group in groups] == [Retention.ALL]:
+        is_async = False
     load: Load = "async" if is_async and _hears_every_rank(vllm_config, release) else "sync"
 
     channel = release.failure_channel

@@ -48,7 +48,7 @@ class Setup:
         self.settings = settings
         self.runtime = runtime
         groups = layout.read_groups(vllm_config, kv_cache_config)
-        self.capabilities = releases.capabilities(vllm_config, groups)
+        self.capabilities = releases.capabilities(vllm_config, groups, settings.blocking_loads)
         if self.capabilities.load == "none" or not self.capabilities.calls_worker_hooks:
             raise CachingOff(self.capabilities.no_load_reason)
         parallel = vllm_config.parallel_config
@@ -63,6 +63,8 @@ class Setup:
         for note in self.settings.notes:
             logger.warning("%s", note)
         capabilities = self.capabilities
+        if self.settings.blocking_loads and capabilities.load == "async":
+            logger.warning("blocking_loads is ignored: it needs one group of full attention.")
         logger.info(
             "Caching KV on %s%s, with %s loads. The shortest possible hit is %d tokens.",
             capabilities.release,
