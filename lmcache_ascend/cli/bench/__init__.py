@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import os
 import platform
 import signal
@@ -85,6 +86,7 @@ def _run(parts: list[str], quick: bool) -> dict[str, Any]:
         if name.startswith("LMCACHE_") and name not in _KEPT_VARIABLES:
             del os.environ[name]
     os.environ.update(VLLM_NO_USAGE_STATS="1", LMCACHE_TRACK_USAGE="false")
+    logging.basicConfig(stream=sys.stdout)  # for warnings that come before vLLM's own handler
     is_simulated = not simulation.has_real_torch_npu()
     if is_simulated:
         simulation.activate()

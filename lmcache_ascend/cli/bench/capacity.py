@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from lmcache_ascend.cli.bench.contestants import Contestant, contestant, ours, rival
@@ -61,18 +62,17 @@ def chat(quick: bool) -> Iterator[Result]:
         field = {"ours": running.enter_context(contestant(ours(store), TINY, device_tokens, store))}
         for name, connector in others.items():
             field[name] = running.enter_context(contestant(connector, TINY, device_tokens))
-        turns = 120 if quick else 320
-        trials = {n: lambda _, each=each: _recomputed(each, turns) for n, each in field.items()}
-        tokens = interleave(trials, rounds=1, warm_up=0)
-    name, mine = "Chat, tokens recomputed", tokens.pop("ours")
-    yield compare(name, "tokens", mine, tokens, at_most=1.0)
-    alike = {key: count for key, count in tokens.items() if "256" in key}
-    yield compare(f"{name}, at equal chunk length", "tokens", mine, alike, at_most=1.0)
+        turns, seeds = (120, 2) if quick else (320, 6)
+        trials = {n: partial(_recomputed, each, turns) for n, each in field.items()}
+        counts = interleave(trials, seeds, warm_up=0)
+    # Summed, since luck in one run's order of users is worth 2% either way.
+    tokens = {name: [sum(taken)] for name, taken in counts.items()}
+    yield compare("Chat, tokens recomputed", "tokens", tokens.pop("ours"), tokens, at_most=1.0)
 
 
-def _recomputed(each: Contestant, turns: int) -> int:
+def _recomputed(each: Contestant, turns: int, seed: int) -> int:
     """Tokens that the model ran a second time. Users answer in random order, and come and go."""
-    dice = random.Random(0)
+    dice = random.Random(seed)
 
     def message() -> list[int]:
         return prompt(dice.randint(*_MESSAGE_TOKENS), dice.getrandbits(32))

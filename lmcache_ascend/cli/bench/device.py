@@ -13,14 +13,14 @@ _LARGE_BYTES = 1 << 20
 
 
 @contextmanager
-def moving_no_bytes() -> Iterator[None]:
-    """Copies are checked and counted. They end only in `run`, and so never inside a hook."""
+def moving_no_bytes(ends_when_polled: bool = False) -> Iterator[None]:
+    """Copies are checked and counted. By default they end only in `run`, never inside a hook."""
     if not is_simulated():
         yield
         return
     runtime = emulator.load()
     before = {name: runtime.get(name) for name in ("no_bytes", "patience")}
-    runtime.set(no_bytes=1, patience=2**60)
+    runtime.set(no_bytes=1, patience=0 if ends_when_polled else 2**60)
     try:
         yield
     finally:

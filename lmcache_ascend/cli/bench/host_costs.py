@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from lmcache_ascend.cli.bench import device
 from lmcache_ascend.cli.bench.contestants import Contestant, Cost, Hit, line_up, rival, rivals
 from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
 from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3, QWEN3_32B, Shape
@@ -96,33 +97,42 @@ def decode_step_us(each: Contestant, _: int) -> float:
 
 
 def hit(quick: bool) -> Iterator[Result]:
-    tokens = prompt(LONG_TOKENS + 1)
-    # With a budget for it, the rival loads inside the step, and the whole batch waits for the copy.
-    blocking = rival(POOL_BYTES, block_size=1024, sync_load_budget_bytes=POOL_BYTES)
-    others = rivals(POOL_BYTES) | {_BLOCKING: blocking}
+    """Like with like: both load in the background, or both hold the batch up until it is done."""
+    rounds = 7 if quick else 15
+    in_step = rival(POOL_BYTES, block_size=1024, sync_load_budget_bytes=POOL_BYTES)
     with running_store(POOL_BYTES) as store:
         for shape in _shapes(quick):
-            with line_up(store, {}, others, shape, DEVICE_TOKENS) as field:
-                for each in field.values():
-                    each.serve(tokens)
-                    each.forget()
-                trials = {n: partial(_time_hit, each, tokens) for n, each in field.items()}
-                hits = interleave(trials, 7 if quick else 15)
+            with line_up(store, {}, rivals(POOL_BYTES), shape, DEVICE_TOKENS) as field:
+                hits = _time_hits(field, rounds, seed=0)
             yield from _compare_hits(f"32k-token hit, {{}}, {shape.name}", hits)
 
+            settings, others = {"blocking_loads": True}, {_BLOCKING: in_step}
+            with (
+                line_up(store, settings, others, shape, DEVICE_TOKENS) as field,
+                device.moving_no_bytes(ends_when_polled=True),
+            ):
+                blocked = _time_hits(field, rounds, seed=1)
+            # The fake NPU now works inside a hook, for as long as it did between the steps.
+            for name, alike in ("ours", "ours"), (_BLOCKING, "rival, 1024-token chunks"):
+                fakes = statistics.median(hit.device_seconds for hit in hits[alike])
+                blocked[name] = [hit._replace(seconds=hit.seconds - fakes) for hit in blocked[name]]
+            yield from _compare_hits(f"32k-token hit, blocking, {{}}, {shape.name}", blocked)
 
-def _time_hit(each: Contestant, tokens: list[int], _: int) -> Hit:
-    return each.time_hit(tokens)
+
+def _time_hits(field: dict[str, Contestant], rounds: int, seed: int) -> dict[str, list[Hit]]:
+    tokens = prompt(LONG_TOKENS + 1, seed)
+
+    def time_hit(each: Contestant, _: int) -> Hit:
+        return each.time_hit(tokens)
+
+    for each in field.values():
+        each.serve(tokens)
+        each.forget()
+    return interleave({name: partial(time_hit, each) for name, each in field.items()}, rounds)
 
 
 def _compare_hits(name: str, hits: dict[str, list[Hit]]) -> Iterator[Result]:
     times = {key: [hit.seconds * 1e3 for hit in taken] for key, taken in hits.items()}
     steps = {key: [hit.steps for hit in taken] for key, taken in hits.items()}
-    # Blocking has the fake NPU work inside a hook, for as long as it does for the other rivals.
-    others = [hit for key in hits.keys() - {"ours", _BLOCKING} for hit in hits[key]]
-    device_ms = statistics.median(hit.device_seconds for hit in others) * 1e3
-    times[_BLOCKING] = [ms - device_ms for ms in times[_BLOCKING]]
-    for what, unit, samples in ("host time", "ms", times), ("engine steps", "steps", steps):
-        mine, blocking = samples.pop("ours"), {_BLOCKING: samples.pop(_BLOCKING)}
-        yield compare(name.format(what), unit, mine, samples, at_most=1.0)
-        yield compare(f"{name.format(what)}, rival blocking", unit, mine, blocking, at_most=1.0)
+    yield compare(name.format("host time"), "ms", times.pop("ours"), times, at_most=1.0)
+    yield compare(name.format("engine steps"), "steps", steps.pop("ours"), steps, at_most=1.0)
