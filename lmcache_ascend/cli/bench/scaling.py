@@ -41,11 +41,11 @@ def _requests(store: Store, rounds: int) -> Result:
         cost = each.measure(partial(each.steps, DECODE_STEPS))
         return _microseconds(cost) / DECODE_STEPS / count
 
-    launch = DECODE_LAUNCH | {"caches": RealCaches.of(DEEPSEEK_V3, DECODE_LAUNCH["device_tokens"])}
+    caches = RealCaches.of(DEEPSEEK_V3, DECODE_LAUNCH["device_tokens"])
     with ExitStack() as running:
         field = {
             count: running.enter_context(
-                contestant(ours(store), DEEPSEEK_V3, store=store, **launch)
+                contestant(ours(store), DEEPSEEK_V3, store=store, caches=caches, **DECODE_LAUNCH)
             )
             for count in (25, 250)
         }
