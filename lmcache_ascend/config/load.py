@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lmcache_ascend.config import foreign, sources
+from lmcache_ascend.config import foreign, remote_url, sources
+from lmcache_ascend.config.secrets import redact
 from lmcache_ascend.config.settings import KNOWN, Settings, SettingsError
 from lmcache_ascend.config.sources import Entry
-from lmcache_ascend.config.values import OTHER_SCHEMES, redact
+from lmcache_ascend.config.values import OTHER_SCHEMES
 
 _STAGING_GIB = 1.0
 _MAX_QUOTED = 80
@@ -156,6 +157,15 @@ def _check_remote(settings: Settings) -> Findings:
         source = settings.sources["remote_url"]
         note = f"Ignoring remote_url ({source}): {scheme}:// is not supported. Use {instead}."
         yield note, {"remote_url": None}
+    elif settings.remote_url:
+        try:
+            _, unused = remote_url.translate(settings.remote_url, settings.extra_config)
+        except remote_url.BadOption as error:
+            given = [key for key in ("remote_url", "extra_config") if key in settings.sources]
+            where = " or ".join(f"{key} ({settings.sources[key]})" for key in given)
+            raise SettingsError(f"In {where}, {error}.") from None
+        if unused:
+            yield f"The remote tier ignores these options: {', '.join(map(_quoted, unused))}.", {}
     if settings.extra_config and (not settings.remote_url or scheme in OTHER_SCHEMES):
         keys = ", ".join(map(_quoted, settings.extra_config))
         yield f"Ignoring {keys} in extra_config, which only holds options for remote_url.", {}

@@ -34,6 +34,16 @@ class Entry(NamedTuple):
         return re.sub(r"^(lmcache[._])?(ascend[._])?", "", key)
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Keeps credentials as written: YAML would read the password 012345 as 5349."""
+        for key, value in node.value:
+            is_credential = re.search("password|secret|username|key_id", str(key.value))
+            if is_credential and value.tag.endswith((":int", ":float", ":bool", ":timestamp")):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
 def from_launch_line(extra_config: Mapping[str, Any]) -> Iterator[Entry]:
     for key, value in extra_config.items():
         if key == "lmcache" and isinstance(value, Mapping):  # vLLM's dotted options nest them
@@ -96,7 +106,7 @@ def _read(path: str) -> str:
 
 def _entries(text: str, path: str) -> list[Entry]:
     _check_shape(text)
-    loader = yaml.SafeLoader(text)
+    loader = _Loader(text)
     entries = []
     while loader.check_node():
         root = loader.get_node()

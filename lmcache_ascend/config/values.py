@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from lmcache_ascend.config.secrets import redact
+
 MAX_DEPTH = 16
 MAX_ITEMS = 10_000
 
@@ -26,16 +28,6 @@ _GIB_UNITS = {"": 1.0} | {
     for suffix in ("", "b", "i", "ib")
 }
 _TRUE, _FALSE = ("true", "1", "yes", "on", "y"), ("false", "0", "no", "off", "n")
-
-
-def redact(text: str) -> str:
-    """Hides the credentials and the query of a URL, however badly it is formed."""
-    scheme, separator, rest = text.partition("://") if "://" in text else ("", "", text)
-    credentials, at, place = rest.rpartition("@")
-    if "?" in credentials:
-        return f"{scheme}{separator}***"
-    place, query, _ = place.partition("?")
-    return f"{scheme}{separator}{at and '***@'}{place}{query and '?***'}"
 
 
 @dataclass(frozen=True)
@@ -100,8 +92,8 @@ def _url(raw: Any) -> str:
     if separator and scheme.lower() in OTHER_SCHEMES:
         return url
     parts = urlsplit(url)
-    # A password with a bare "/" or "#" would be taken for the host, and be logged as one.
-    if parts.scheme not in REMOTE_SCHEMES or not parts.netloc or "@" in parts.path + parts.fragment:
+    # A password with a bare "/", "?" or "#" would be taken for the host, and be logged as one.
+    if parts.scheme not in REMOTE_SCHEMES or not parts.netloc or "@" in "".join(parts[2:]):
         raise ValueError
     for node in parts.netloc.rpartition("@")[2].split(","):
         address = urlsplit(f"//{node}")
@@ -141,6 +133,8 @@ def _options(raw: Any) -> dict[str, Any]:
 
 
 def _adapters(raw: Any) -> tuple[dict[str, Any], ...]:
+    if isinstance(raw, str) and raw.strip().lower() in ("none", "null"):
+        return ()
     found = _structure(raw)
     specs = tuple(map(_options, found if isinstance(found, list) else [found]))
     if not all(isinstance(spec.get("type"), str) for spec in specs):
@@ -181,7 +175,7 @@ DIRECTORY = Kind("a directory, as a path or file://path, in UTF-8", _directory, 
 DIRECTORIES = Kind(DIRECTORY.allowed, _directories, optional=True)
 URL = Kind(
     f"scheme://[user:password@]host[:port], with the scheme one of {', '.join(REMOTE_SCHEMES)}, "
-    "and any / ? # in the password percent-encoded",
+    "and any / ? # @ in the password percent-encoded",
     _url,
     show=lambda url: url and redact(url),
     optional=True,

@@ -56,6 +56,7 @@ def test_an_empty_value_is_unset_and_none_is_off(from_file):
     assert from_file(CLEAN, {"chunk_size": None}, LMCACHE_LOCAL_DISK=" ") == EXPECTED
     assert from_file(CLEAN, LMCACHE_LOCAL_DISK="None").local_disk is None
     assert from_file(CLEAN, {"local_disk": None}).local_disk is None
+    assert from_file("l2_adapters: [{type: fs}]", {"l2_adapters": "none"}).l2_adapters == ()
 
 
 @pytest.mark.parametrize(
@@ -215,6 +216,7 @@ def test_keys_of_other_programs_are_left_alone():
         "remote_url: redis://host?password=x@hunter2",
         "remote_url: redis://:hunter2",
         "remote_url: redis://user:12/hunter2@host",
+        "remote_url: redis://user:12?hunter2@host",
         "remote_url: lm://:hunter2@host",
         "remote_url: hunter2@host",
         'remote_url: "redis://:hunter2@host',
@@ -237,6 +239,38 @@ def test_secrets_are_never_shown(from_file, content):
     except SettingsError:
         shown = traceback.format_exc()
     assert "hunter2" not in shown
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("remote_url: redis://:hush@", "percent-encoded"),
+        ("remote_url: redis://:hush@a:b", "percent-encoded"),
+        ("remote_url: redis://user:12?hush@a", "percent-encoded"),
+        ("remote_url: redis://a/hush", "a database must be numbers"),
+        ("remote_url: s3://a?disable_tls=hush", "disable_tls must be true or false"),
+        ("remote_url: redis://a\nextra_config: {tls_enable: hush}", r"line 2\), tls_enable must"),
+    ],
+)
+def test_a_wrong_remote_option_stops_start_up_and_is_not_quoted(from_file, content, words):
+    with pytest.raises(SettingsError, match=words) as raised:
+        from_file(content)
+    assert "hush" not in str(raised.value)
+
+
+def test_remote_options_that_do_nothing_are_named(from_file):
+    found = from_file("remote_url: redis://a\nextra_config: {save_chunk_meta: false}")
+    assert found.notes == ("The remote tier ignores these options: 'save_chunk_meta'.",)
+
+
+@pytest.mark.parametrize("password", ["012345", "1_000", "1.50", "yes", "2026-01-01"])
+def test_a_password_that_looks_like_a_number_is_kept_as_written(from_file, password):
+    found = from_file(
+        f"extra_config: {{valkey_password: {password}}}\n"
+        f"l2_adapters: [{{type: valkey, password: {password}, num_workers: 2}}]"
+    )
+    assert found.extra_config == {"valkey_password": password}
+    assert found.l2_adapters == ({"type": "valkey", "password": password, "num_workers": 2},)
 
 
 def test_a_redacted_url_still_names_its_host():

@@ -1,13 +1,11 @@
 """What a check reports."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
-from lmcache_ascend.config import Settings, redact
-
-_SECRET_KEY = re.compile(r"pass|secret|token|credential|key(_id)?$|connection_string", re.I)
+from lmcache_ascend.config import Settings, hide_secrets
 
 
 class Finding(NamedTuple):
@@ -46,23 +44,7 @@ def guarded(findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 def scrub(finding: Finding, settings: Settings) -> Finding:
-    """Other libraries' errors may quote what they were given."""
-    detail = re.sub(r"\b[\w+-]+://[^\s'\"]+", lambda url: redact(url[0]), finding.detail)
-    secrets = [*_secrets([settings.extra_config, *settings.l2_adapters])]
+    options = [settings.extra_config, *settings.l2_adapters]
     if password := re.match(r"\w+://[^:/]*:(.+)@", settings.remote_url or ""):
-        secrets += [password[1], unquote(password[1])]
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) > 3:  # blanking a letter or two everywhere would only spell them out
-            detail = detail.replace(secret, "***")
-    return finding._replace(detail=detail)
-
-
-def _secrets(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _secrets(item, str(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _secrets(item, key)
-    elif value and _SECRET_KEY.search(key):
-        yield str(value)
+        options.append({"password": [password[1], unquote(password[1])]})
+    return finding._replace(detail=hide_secrets(finding.detail, *options))

@@ -28,11 +28,11 @@ from lmcache.v1.distributed.storage_controllers import L2AdapterEvictionState, L
 from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
 from lmcache.v1.platform import consume_fd
 
+from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.manager import ALIGN_BYTES, aligned
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.tier import Item, Outcome
-from lmcache_ascend.store.tiers.urls import Spec
 
 _ARENA_BYTES = 512 << 20  # address space; only what batches have touched takes memory
 _POLL_MILLISECONDS = 5  # threads share a descriptor, so one may take another's signal

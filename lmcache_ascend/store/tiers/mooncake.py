@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.tier import Item, Outcome
-from lmcache_ascend.store.tiers.urls import Spec
 
 _NO_SPACE = -200
 

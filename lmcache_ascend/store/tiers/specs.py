@@ -1,17 +1,14 @@
 """From the settings to the lower tiers that they ask for. Light to import."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lmcache_ascend.config import Settings
-from lmcache_ascend.store.tiers.urls import Spec, translate
+from lmcache_ascend.config import Settings, hide_secrets
+from lmcache_ascend.config.remote_url import Spec, translate
 
 if TYPE_CHECKING:
     from lmcache_ascend.store.tiers.tier import Backend
 
-_SECRET_KEY = re.compile("pass|secret|token|credential|access_key|api_key", re.IGNORECASE)
 _PLACE_KEYS = ("startup_nodes", "s3_endpoint", "s3_path", "master_server_addr", "base_path")
 
 
@@ -35,25 +32,9 @@ def describe_tiers(settings: Settings) -> tuple[str, ...]:
     return (*disk, *map(describe, _remote_specs(settings)))
 
 
-def tier_notes(settings: Settings) -> list[str]:
-    if settings.remote_url and (unused := translate(settings.remote_url, settings.extra_config)[1]):
-        return [f"the remote tier ignores these options: {', '.join(map(ascii, unused))}"]
-    return []
-
-
 def describe(spec: Spec) -> str:
     place = "/".join(str(spec[key]) for key in _PLACE_KEYS if spec.get(key))
-    return _hide_userinfo(f"{spec.get('type')} at {place}" if place else str(spec.get("type")))
-
-
-def hide_secrets(text: str, spec: Spec) -> str:
-    for secret in sorted(_secrets(spec), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return _hide_userinfo(text)
-
-
-def _hide_userinfo(text: str) -> str:
-    return re.sub(r"[^/\s]*:[^/\s]*@", "***@", text)
+    return hide_secrets(f"{spec.get('type')} at {place}" if place else str(spec.get("type")))
 
 
 def _disk_path(settings: Settings) -> str | None:
@@ -65,11 +46,3 @@ def _disk_path(settings: Settings) -> str | None:
 def _remote_specs(settings: Settings) -> list[Spec]:
     url, options = settings.remote_url, settings.extra_config
     return [*([translate(url, options)[0]] if url else []), *settings.l2_adapters]
-
-
-def _secrets(spec: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in spec.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif value and _SECRET_KEY.search(str(key)):
-            yield str(value)

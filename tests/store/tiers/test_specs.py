@@ -1,8 +1,8 @@
 import pytest
 
-from lmcache_ascend.config import Settings
-from lmcache_ascend.store.tiers.specs import describe_tiers, hide_secrets, tier_notes
-from lmcache_ascend.store.tiers.urls import translate
+from lmcache_ascend.config import Settings, hide_secrets
+from lmcache_ascend.config.remote_url import translate
+from lmcache_ascend.store.tiers.specs import describe_tiers
 
 
 @pytest.fixture(autouse=True)
@@ -48,28 +48,10 @@ def test_urls_and_lmcache_s_options_become_specs(url, options, expected):
     assert ({key: spec[key] for key in expected}, unused) == (expected, [])
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
-        "lm://:hush@a",
-        "redis://:hush@",
-        "redis://:hush@a:b",
-        "redis://a/hush",
-        "s3://a?disable_tls=hush",
-    ],
-)
-def test_a_bad_url_is_a_problem_that_quotes_nothing(url):
-    spec, _ = translate(url, None)
-    assert "cannot be used" in spec["problem"] and "hush" not in str(spec)
-
-
-def test_options_that_do_nothing_are_named():
-    settings = Settings(remote_url="redis://a", extra_config={"save_chunk_meta": False})
-    assert tier_notes(settings) == ["the remote tier ignores these options: 'save_chunk_meta'"]
-
-
 def test_descriptions_and_errors_hold_no_secret():
     spec = {"type": "plugin", "base_path": "x://me:hush@a", "params": {"api_key": "quiet"}}
     settings = Settings(remote_url="redis://:hush@a:1", l2_adapters=(spec,))
     assert describe_tiers(settings) == ("valkey at a:1", "plugin at x://***@a")
     assert hide_secrets("bad key quiet for y://u:hush@b", spec) == "bad key *** for y://***@b"
+    azure = {"account_key": "first", "connection_string": "second", "password": "a"}
+    assert hide_secrets("first, second and a", azure) == "***, *** and ***"

@@ -11,6 +11,10 @@ Spec = Mapping[str, Any]
 _DEFAULT_TTL_SECONDS = 86400
 
 
+class BadOption(Exception):
+    """The message quotes no value, since it might be a secret in the wrong place."""
+
+
 class _Options:
     """Each is taken once, so that those left over can be named."""
 
@@ -26,36 +30,24 @@ class _Options:
         try:
             return int(float(text)) if text else None
         except (ValueError, OverflowError):
-            raise _BadOption(f"{keys[0]} is not a number") from None
+            raise BadOption(f"{keys[0]} must be a number") from None
 
     def flag(self, key: str, default: bool = False) -> bool:
         text = self.text(key).lower()
         if text not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
-            raise _BadOption(f"{key} is neither true nor false")
+            raise BadOption(f"{key} must be true or false")
         return text in ("1", "true", "yes", "on") if text else default
 
 
-class _BadOption(Exception):
-    pass
-
-
 def translate(url: str, extra_config: Mapping[str, Any] | None) -> tuple[Spec, list[str]]:
-    """The spec, and the options that it ignores. The URL's query holds options too, and wins.
-
-    What cannot be used gives a spec that only has a `problem`, which quotes no value.
-    """
+    """The spec, and the options that it ignores. The URL's query holds options too, and wins."""
     try:
         parts = urlsplit(url)
         options = _Options({**(extra_config or {}), **dict(parse_qsl(parts.query))})
         spec = _SCHEMES[parts.scheme](parts, options)
-        return {key: value for key, value in spec.items() if value is not None}, list(options.left)
-    except KeyError:
-        problem = f"its scheme is not one of {', '.join(_SCHEMES)}"
     except ValueError:
-        problem = "its host, port or database number is not valid"
-    except _BadOption as error:
-        problem = str(error)
-    return {"type": "remote_url", "problem": f"it cannot be used, because {problem}"}, []
+        raise BadOption("a port and a database must be numbers, after a host") from None
+    return {key: value for key, value in spec.items() if value is not None}, list(options.left)
 
 
 def _valkey(url: SplitResult, options: _Options) -> Spec:
