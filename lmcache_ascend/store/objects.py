@@ -67,6 +67,7 @@ class Stored(msgspec.Struct, eq=False):
     space: "Space"
     read: "Job | None" = None  # while it arrives from a lower tier
     tiers: int = 0  # a bit for each lower tier that has it, or soon will
+    checked_at: float = 0.0  # when that was last known
 
 
 def object_name(key: bytes, kind: Kind) -> bytes:

@@ -53,14 +53,14 @@ class Disk:
 
     def open(self) -> None:
         with self._locked():
+            if not self._has_scanned:
+                self._scan()
+            self._make_room(0, range(0))  # first, since a lower limit is the cure for a full disk
             try:  # as much as last failed, or a full disk would seem to recover
                 with self._create_incoming() as fd:
                     os.posix_fallocate(fd, 0, self._trial_bytes)
             finally:
                 _unlink(self._incoming)
-            if not self._has_scanned:
-                self._scan()
-            self._make_room(0, range(0))
 
     def has(self, names: Sequence[bytes]) -> list[bool]:
         return [_lstat(self.path(name)) is not None for name in names]

@@ -11,6 +11,7 @@ from lmcache_ascend.store.tiers.tier import Backend, Item, Job, Lane, Outcome, T
 _WRITE_BATCH_BYTES = 64 << 20
 _BATCH_OBJECTS = 64
 _MAX_JOBS = 4096
+_TRUST_SECONDS = 5.0
 _MARK = memoryview(b"\0")
 
 
@@ -66,14 +67,20 @@ class LowerTiers:
                 self._previous.put(key, previous)
 
     def keep(self, nodes: Sequence[Node], kinds: Sequence[Kind], hello: Hello) -> None:
-        """Writes to each tier what it lacks of these pinned nodes, and marks the rest as used."""
+        """Writes to each tier what it lacks of these nodes, and marks the rest as used."""
         if self.is_closing or not self.tiers:
             return
         nodes = [node for node in dict.fromkeys(nodes) if not node.is_cleared]
         objects = [node.ready[k.name] for node in nodes for k in kinds if k.name in node.ready]
+        now = self.clock()
+        doubted = [stored for stored in objects if now - stored.checked_at > _TRUST_SECONDS]
+        for stored in doubted:
+            stored.checked_at = now
         for tier in self.tiers:
             if tier.problem or len(tier.jobs) >= _MAX_JOBS or not objects:
                 continue
+            if written := [stored for stored in doubted if stored.tiers & tier.bit]:
+                self._write_again_if_lost(tier, written, kinds, hello)
             is_disk = tier.backend.kind == "disk"
             marks = not is_disk or hello.role == "kv_producer"
             lacking = [stored for stored in objects if not stored.tiers & tier.bit]
@@ -102,6 +109,23 @@ class LowerTiers:
     def close(self) -> None:
         for tier in self.tiers:
             tier.close()
+
+    def _write_again_if_lost(
+        self, tier: Tier, objects: list[Stored], kinds: Sequence[Kind], hello: Hello
+    ) -> None:
+        """A tier may be emptied, or evict a prefix that is hot here and so is never read there."""
+        names = [object_name(stored.node.place[0], stored.kind) for stored in objects]
+
+        def end(job: Job) -> None:
+            lost = []
+            for stored, has in zip(objects, job.result or (), strict=False):
+                if not has and stored.node.ready.get(stored.kind.name) is stored:
+                    stored.tiers &= ~tier.bit
+                    lost.append(stored.node)
+            self.keep(lost, kinds, hello)
+
+        # Behind their own writes, and with no pins, since that queue may be long.
+        tier.submit(Lane.WRITE, lambda: tier.backend.has(names), end)
 
     def _within_backlog(self, tier: Tier, objects: list[Stored]) -> list[Stored]:
         backlog = tier.backlog_bytes
@@ -167,7 +191,7 @@ class LowerTiers:
             failed: list[Stored] = []
             damaged = []
             for stored, item, outcome in zip(batch, items, outcomes, strict=True):
-                stored.read, stored.tiers = None, tier.bit
+                stored.read, stored.tiers, stored.checked_at = None, tier.bit, self.clock()
                 (intact if outcome is Outcome.READ else failed).append(stored)
                 if outcome is Outcome.DAMAGED:
                     damaged.append(item.name)

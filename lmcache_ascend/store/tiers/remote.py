@@ -2,15 +2,17 @@
 
 import contextlib
 import gc
+import itertools
 import threading
 import traceback
 from collections.abc import Sequence
 from typing import Protocol
 
+from lmcache_ascend.config import hide_secrets
+from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.core.keys import digest
-from lmcache_ascend.store.tiers.specs import describe, hide_secrets
+from lmcache_ascend.store.tiers.specs import describe
 from lmcache_ascend.store.tiers.tier import Item, Outcome
-from lmcache_ascend.store.tiers.urls import Spec
 
 # Connections report an error as a miss. This object is always there, so missing it tells.
 _CANARY = Item(digest(b"canary"), 0, memoryview(b"\0"))
@@ -65,12 +67,20 @@ class Remote:
         return answers
 
     def read(self, items: Sequence[Item]) -> list[Outcome]:
+        """A read that fails and a value of another size both come back as missing, yet are there.
+
+        Only the second is damage, which gets the object deleted for every host.
+        """
         outcomes = self._connected().get(items)
-        # A value of another size reads as missing too, but unlike an evicted one it is there.
-        if missing := [i for i, outcome in enumerate(outcomes) if outcome is Outcome.MISSING]:
-            for index, has in zip(missing, self.has([items[i].name for i in missing]), strict=True):
-                if has:
-                    outcomes[index] = Outcome.DAMAGED
+        missing = [i for i, outcome in enumerate(outcomes) if outcome is Outcome.MISSING]
+        present = self.has([items[i].name for i in missing]) if missing else []
+        if doubtful := list(itertools.compress(missing, present)):
+            canary = _CANARY._replace(data=memoryview(bytearray(1)))
+            *again, of_canary = self._connected().get([*(items[i] for i in doubtful), canary])
+            if of_canary is Outcome.MISSING:
+                raise ConnectionError("the server has objects that it fails to return")
+            for index, outcome in zip(doubtful, again, strict=True):
+                outcomes[index] = Outcome.READ if outcome is Outcome.READ else Outcome.DAMAGED
         return outcomes
 
     def write(self, items: Sequence[Item], used: Sequence[tuple[bytes, int]]) -> None:
@@ -96,8 +106,6 @@ class Remote:
             _close_aside(self._connection).join(1.0)
 
     def _connect(self) -> Connection:
-        if "problem" in self._spec:
-            raise ValueError(self._spec["problem"])
         if self._spec.get("type") == "mooncake":
             from lmcache_ascend.store.tiers.mooncake import MooncakeConnection
 

@@ -246,6 +246,29 @@ def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(star
     assert all(on_disk(tmp_path / "mount/cache", A))
 
 
+def test_files_removed_under_a_running_store_come_back_with_their_next_hit(start, tmp_path):
+    store, rank = start()
+    rank.save(A)
+    store.settle()
+    path_of(tmp_path, A[0]).unlink()
+    store.advance(10)
+    assert rank.load(A).tiers == ["memory"] * 8
+    store.settle()
+    assert all(on_disk(tmp_path, A))
+
+
+def test_a_lower_limit_frees_a_full_disk(start, tmp_path, monkeypatch):
+    def create_unless_full(disk, create=Disk._create_incoming):
+        if sum(on_disk(tmp_path, A)) > 4:
+            raise OSError(errno.ENOSPC, "full")
+        return create(disk)
+
+    fill(start, A)
+    monkeypatch.setattr(Disk, "_create_incoming", create_unless_full)
+    assert start(files=4)[0].settle().tiers[1].problem is None
+    assert on_disk(tmp_path, A) == [True] * 4 + [False] * 4
+
+
 def test_a_disk_that_cannot_be_written_still_gives_its_hits(start, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.ENOSPC, "full")

@@ -12,7 +12,7 @@ from lmcache_ascend.store import protocol as p
 from lmcache_ascend.store.objects import Kind, object_name
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.specs import make_backends
-from lmcache_ascend.store.tiers.tier import Item
+from lmcache_ascend.store.tiers.tier import Item, Outcome
 from lmcache_ascend.testing.remotes import HOST, S3, SECRET, Mooncake, Valkey
 from lmcache_ascend.testing.store import PrivateStore, wait_until
 from tests.store.peers import PAGE, connect, dense, hybrid, prompt
@@ -136,6 +136,34 @@ def test_an_emptied_server_is_no_problem_and_a_full_one_is(host, valkey, client)
     rank.save(A)
     assert "full" in problem(store)
     assert rank.hit(A) == (8, None)
+
+
+@pytest.mark.parametrize("use", ["load", "save"])
+def test_a_prefix_that_the_server_has_lost_is_written_again_when_used(host, valkey, client, use):
+    store, rank = host(valkey.url)
+    rank.save(A)
+    store.settle()
+    client.flushall()
+    store.advance(10)
+    getattr(rank, use)(A)
+    store.settle()
+    assert host(valkey.url)[1].load(A).tiers == ["remote"] * 8
+
+
+@pytest.mark.parametrize(("failures", "hit"), [(1, (8, None)), (2, (0, "tier_down"))])
+def test_a_read_that_fails_deletes_nothing(host, valkey, monkeypatch, failures, hit):
+    fill(host, valkey.url)
+    store, rank = host(valkey.url)
+    connection = store.store._lower.tiers[0].backend._connection
+    get, fails = connection.get, iter([True] * failures)
+
+    def flaky(items):  # as LMCache's adapters report an error
+        return [Outcome.MISSING] * len(items) if next(fails, False) else get(items)
+
+    monkeypatch.setattr(connection, "get", flaky)
+    assert rank.hit(A) == hit
+    assert "damaged_objects" not in store.settle().counts
+    assert host(valkey.url)[1].hit(A) == (8, None)
 
 
 def test_a_server_that_is_down_at_start_killed_or_frozen_costs_only_misses(host, tmp_path):
