@@ -17,6 +17,8 @@ services:
     ports:
       - 127.0.0.1:8000:8000
     shm_size: 1g
+    cap_add:
+      - SYS_NICE # to interleave the pool over NUMA nodes
     ulimits:
       memlock: -1
     devices:

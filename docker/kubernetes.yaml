@@ -32,6 +32,9 @@ spec:
           env:
             - { name: LMCACHE_LOCAL_DISK, value: /var/cache/lmcache-ascend }
             - { name: LMCACHE_MAX_LOCAL_DISK_SIZE, value: "500" }
+          securityContext:
+            capabilities:
+              add: [SYS_NICE] # to interleave the pool over NUMA nodes
           resources:
             requests: { cpu: "4", memory: 180Gi }
             limits: { memory: 180Gi }

@@ -8,6 +8,7 @@ from pathlib import Path
 _MIN_HEADROOM_BYTES = 1 << 30
 _MAX_HEADROOM_BYTES = 32 << 30
 
+_RESERVED = "sys/kernel/mm/hugepages/hugepages-2048kB"
 _TRANSPARENT = "sys/kernel/mm/transparent_hugepage"
 _CGROUP_V2 = ("memory.max", "memory.current", "")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -27,9 +28,12 @@ class Host:
 
     def free_huge_bytes(self) -> int:
         """In reserved pages of 2 MiB."""
-        pages = self._root / "sys/kernel/mm/hugepages/hugepages-2048kB"
+        pages = self._root / _RESERVED
         free, promised = _number(pages / "free_hugepages"), _number(pages / "resv_hugepages")
         return ((free or 0) - (promised or 0)) << 21
+
+    def all_huge_bytes(self) -> int:
+        return (_number(self._root / _RESERVED / "nr_hugepages") or 0) << 21
 
     def has_transparent_huge_pages(self) -> bool:
         """Whether shared memory gets them on request. Under `always` it gets them anyway."""

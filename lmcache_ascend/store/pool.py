@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,9 +38,11 @@ class Pool:
         self.notes: list[str] = []
         self.size = pages.round_up(max(wanted_bytes, 1), mmap.PAGESIZE)
         self._makes_huge_pages = False
+        if self._host.all_huge_bytes() >= self.size:
+            self._await(self._host.free_huge_bytes, patience)
         self.has_huge_pages = self._take_huge_pages()
         if not self.has_huge_pages:
-            self._await_room(patience)
+            self._await(self._host.room_for_pool, patience)
             # Small pages may be scattered, and a disk then reads each as a segment of its own.
             self._makes_huge_pages = populate and self._host.can_make_huge_pages()
             self._take_pages(populate or self._host.has_transparent_huge_pages())
@@ -76,9 +79,9 @@ class Pool:
         self.size = size
         return True
 
-    def _await_room(self, patience: float) -> None:
-        best, deadline = self._host.room_for_pool(), time.monotonic() + patience
-        while (room := self._host.room_for_pool()) < self.size and time.monotonic() < deadline:
+    def _await(self, free_bytes: Callable[[], int], patience: float) -> None:
+        best, deadline = free_bytes(), time.monotonic() + patience
+        while (room := free_bytes()) < self.size and time.monotonic() < deadline:
             if room >= best + _STEP_BYTES:
                 best, deadline = room, time.monotonic() + patience
             time.sleep(0.05)

@@ -100,6 +100,8 @@ def run(settings: Settings, pool_bytes: int, seat: Seat, foreground: bool) -> in
     server.serve(until=lambda: bool(stop_signals))
     seat.vacate()
     server.finish_writes(_FINISH_SECONDS)
+    if store.is_writing:
+        logger.warning("giving up the writes that did not finish within %g s", _FINISH_SECONDS)
     store.close_tiers()
     logger.info("the store has stopped")
     return 0
@@ -115,8 +117,9 @@ def leave(status: int) -> NoReturn:
 def _build(settings: Settings, pool_bytes: int, address: Address, wake_fd: int) -> "Store":
     prepare_for_lmcache()
     backends = make_backends(settings)
+    patience = _MEMORY_SECONDS + (_FINISH_SECONDS if _follows_a_leaving_store(address) else 0)
     with ThreadPoolExecutor(1) as executor:
-        pool = executor.submit(Pool, pool_bytes, populate=bool(backends), patience=_MEMORY_SECONDS)
+        pool = executor.submit(Pool, pool_bytes, populate=bool(backends), patience=patience)
         from lmcache_ascend.store.store import Store
 
     store = Store(
@@ -129,6 +132,18 @@ def _build(settings: Settings, pool_bytes: int, address: Address, wake_fd: int) 
         for version in address.other_versions()
     )
     return store
+
+
+def _follows_a_leaving_store(address: Address) -> bool:
+    """That one keeps its pool, and its share of this lock, until it has finished its writes."""
+    fd = os.open(address.file("pool"), os.O_RDWR | os.O_CREAT, 0o600)  # open until we exit
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    return False
 
 
 def _refuse(listener: socket.socket, reason: str) -> None:

@@ -91,6 +91,13 @@ def test_a_new_pool_waits_for_the_memory_of_the_old_one(host):
     assert (pool.size, pool.notes) == (MIB, [])
 
 
+def test_a_new_pool_waits_for_the_huge_pages_of_the_old_one(host):
+    busy, rooms = host(**{f"{HUGE}/nr_hugepages": 1}), iter([0, 0, 0, 0])
+    busy.free_huge_bytes = lambda: next(rooms, 2 * MIB)
+    Pool(MIB, host=busy, patience=1000).close()
+    assert list(rooms) == []
+
+
 def test_no_memory_at_all_is_an_error(host):
     with pytest.raises(MemoryError, match="no memory to spare"):
         Pool(MIB, host=host(available=100 * MIB))

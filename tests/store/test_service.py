@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from lmcache_ascend.store import admin
+from lmcache_ascend.store import admin, service
 from lmcache_ascend.store import protocol as p
 from lmcache_ascend.store.address import Address
 from lmcache_ascend.store.client import StoreClient, store_identity
@@ -251,3 +251,11 @@ def test_commands_say_when_there_is_no_store_and_start_none(private_store):
         result = run(command)
         assert result.returncode == 1 and "no store runs in" in result.stderr
     assert json.loads(run("status", "--json").stdout)["running"] is False
+
+
+def test_a_store_can_tell_that_the_one_before_it_still_holds_its_pool(private_store, join):
+    address = Address.of(private_store.settings())
+    address.create()
+    assert not service._follows_a_leaving_store(address)
+    join()  # a store starts although this process has a share of the lock
+    assert service._follows_a_leaving_store(address)
