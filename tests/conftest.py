@@ -1,4 +1,6 @@
 import logging
+import os
+from unittest import mock
 
 import pytest
 
@@ -21,6 +23,13 @@ def _tell_listeners(*arguments, **keywords):
 
 # Not `caplog` or a handler: vLLM removes those whenever it sets its logging up.
 logging.setLogRecordFactory(_tell_listeners)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_environment():
+    """vllm-ascend sets variables as it reads a launch line. Later engines must not inherit them."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

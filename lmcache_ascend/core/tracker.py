@@ -10,7 +10,6 @@ A preempted request starts again at `match`. Any event may be skipped, repeated 
 request. A lease belongs to the tracker until it is handed to the workers in a `Load`.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,7 +61,7 @@ class Tracker:
     def __init__(self, chunking: Chunking, first_lease: int = 0) -> None:
         self._chunking = chunking
         self._step = 0
-        self._lease_ids = itertools.count(first_lease)
+        self._next_lease = first_lease
         self._subjects: dict[str, Subject] = {}
         self._lookups: dict[str, _Lookup] = {}  # of requests that wait to be admitted
         self._leases: dict[int, str] = {}  # those still ours, with their request ids
@@ -75,6 +74,11 @@ class Tracker:
 
     def __len__(self) -> int:
         return len(self._subjects)
+
+    @property
+    def first_open_lease(self) -> int:
+        """No earlier lease will become a load from now on."""
+        return next(iter(self._leases), self._next_lease)
 
     def track(self, request_id: str, subject: Subject) -> None:
         self.finish(request_id)
@@ -190,7 +194,8 @@ class Tracker:
         if end_chunk <= first_chunk:
             lookup = _Lookup(None, first_chunk, Hit(first_chunk, 0))
         else:
-            lease = next(self._lease_ids)
+            lease = self._next_lease
+            self._next_lease += 1
             lookup = _Lookup(lease, first_chunk, None)
             self._leases[lease] = request_id
             keys = subject.chain.keys(subject.tokens, first_chunk, end_chunk)

@@ -4,7 +4,7 @@ One object is one chunk of one group of one shard. Clients name chunks by their 
 knows each rank's shard from its `Attach`, and so which objects those are and how large.
 
     scheduler:  Lookup -> Found, then Cancel if no load follows
-    worker:     Attach -> Turn;  Reserve -> Reserved, then Commit;  Release after each load
+    worker:     Attach -> Turn;  Reserve -> Reserved, then Commit;  Leased, then Release
 
 Clients choose the ids, so that they can take a request back without waiting for its answer.
 An id that the store does not know is ignored: it may belong to the store before a restart.
@@ -120,6 +120,12 @@ class Found(Message, frozen=True):
     offsets: dict[bytes, dict[int, list[int]]]
     tiers: list[str]  # for each leased chunk, the slowest it came from: memory, disk or remote
     miss_reason: str | None  # why the hit ends before the last key, in snake_case
+
+
+class Leased(Message, frozen=True):
+    """Goes to each rank ahead of the `Found`, so that it keeps the pool if the store then dies."""
+
+    lease: int
 
 
 class Cancel(Message, frozen=True):

@@ -15,7 +15,7 @@ from lmcache_ascend.store.memory import Memory
 from lmcache_ascend.store.objects import Kind, Node, Stored
 from lmcache_ascend.store.pool import Pool
 from lmcache_ascend.store.tiers.lower import LowerTiers
-from lmcache_ascend.store.tiers.specs import describe_tiers, tier_notes
+from lmcache_ascend.store.tiers.specs import describe_tiers
 from lmcache_ascend.store.tiers.tier import Backend
 
 Mail = list[tuple[Hashable, p.Message]]  # each message with the connection that it goes to
@@ -39,7 +39,7 @@ class Store:
     ) -> None:
         self.pool = pool if isinstance(pool, Pool) else Pool(pool)
         self.generation = secrets.randbits(62) + 1
-        self.notes = [*self.pool.notes, *tier_notes(settings)]
+        self.notes = list(self.pool.notes)
         self.foreground = False
         self.clients: dict[Hashable, Client] = {}
         self._settings = settings
@@ -192,9 +192,13 @@ class Store:
             found, lease.pinned = stop.value
             lease.found = found
             self._waiting.pop(lease, None)
-            self._answer(lease.asker, found)
             if found.end_chunk == lease.lookup.first_chunk:
                 self._end(lease)
+            else:
+                for client in lease.asker.engine.clients:
+                    if client in lease.holders:
+                        self._send(client, p.Leased(found.lease))
+            self._answer(lease.asker, found)
 
     def _resume(self) -> None:
         for lease in list(self._waiting):

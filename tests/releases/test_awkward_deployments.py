@@ -21,6 +21,13 @@ def test_a_worker_with_another_chunk_size_saves_nothing_and_says_why(start, stor
     assert any("4 blocks in the scheduler and 2 in this worker" in line for line in log)
 
 
+@pytest.mark.parametrize(("scheduler", "worker"), ["10", "01"])
+def test_a_worker_loads_as_its_scheduler_expects_whatever_its_own_setting(start, scheduler, worker):
+    name = "LMCACHE_ASCEND_BLOCKING_LOADS"
+    rig = start(environ={name: scheduler}, rank_environ={0: {name: worker}})
+    assert warm(rig).generate(LONG, 2).restored == HIT
+
+
 @needs("0.18", "loads in the background")
 def test_no_request_is_parked_where_ray_drops_the_reports_of_earlier_stages(start, monkeypatch):
     config = start(pipeline_parallel_size=2).vllm_config
@@ -44,13 +51,28 @@ def test_an_idle_engine_lets_go_of_a_dead_stores_memory(private_store, start):
     eventually(lambda: warm(rig, tokens).generate(tokens).restored == HIT)
 
 
-@pytest.mark.skipif(since("0.18"), reason="loads run in the background")
+def test_a_hit_offered_to_an_idle_engine_outlives_the_store(private_store, start):
+    rig = warm(start(environ=private_store.env))
+    pools = rig.workers[0].connector.worker.pools
+    dead = pools.live
+
+    def kill_once_offered(call):
+        if call.hook == "update_state_after_alloc" and call.arguments[2]:
+            private_store.kill()
+            eventually(lambda: pools.live not in (None, dead))  # before any plan tells of the load
+
+    rig.hooks.listeners.append(kill_once_offered)
+    assert rig.generate(LONG, 2).restored == HIT
+    eventually(lambda: dead.closed)
+
+
 def test_a_load_in_the_step_that_cannot_succeed_stops_before_the_model_reads(store, npu):
     from tests.releases.conftest import _SETTINGS
     from tests.releases.schedulers import DEFAULT
 
     with pytest.MonkeyPatch.context() as patch:
-        options = DEFAULT.options(patch, {"weights": -2, "environ": store.env | _SETTINGS})
+        environ = store.env | _SETTINGS | {"LMCACHE_ASCEND_BLOCKING_LOADS": "1"}
+        options = DEFAULT.options(patch, {"weights": -2, "environ": environ})
         with Rig(**options) as rig:
             warm(rig)
             npu.set(fail_copies=2**40)

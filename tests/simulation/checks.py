@@ -75,7 +75,7 @@ class Checks:
         grown = {k: n for k, n in sizes.items() if n > 2 * self._footprint.get(k, 0) + 24}
         assert not grown, f"these keep growing: {grown}"
         for rank in self._simulation.ranks:
-            assert len(rank.connector.worker.pools) == 1, "a dead pool is mapped"
+            assert not rank.connector.worker.pools.has_dead, "a dead pool is mapped"
 
     def _check_stores(self):
         for host in self._simulation.hosts:

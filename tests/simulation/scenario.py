@@ -42,6 +42,7 @@ class Scenario:
     pool_pages: int = 200  # an object takes one
     chunk_tokens: int = 2 * SPAN
     patience: int = 2  # how often a healthy device says "not yet" before a copy ends
+    blocking_loads: bool = False
     route: str = "staged"
     copier: str = "kernel"
     failure_policy: str = "recompute"
@@ -54,6 +55,8 @@ class Scenario:
         tensor_ranks, stages = draw.choice([(1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2)])
         route = draw.choice(["direct", "staged", "staged", "bounce"])
         drafts = draw.choice([0, 0, 2])
+        blocking_loads = seed % 25 in (20, 21)  # dense or MLA
+        fatal = COPY_FAULTS if blocking_loads else ()
         return cls(
             seed=seed,
             caches=caches,
@@ -71,11 +74,12 @@ class Scenario:
             pool_pages=draw.choice([30, 200, 800]),
             chunk_tokens=draw.choice([1, 2, 2, 3]) * SPAN,
             patience=draw.choice([0, 2, 5]),
+            blocking_loads=blocking_loads,
             route=route,
             copier="kernel" if route == "direct" or draw.random() < 0.8 else "torch",
             failure_policy="fail" if "state" in caches else draw.choice(["fail", "recompute"]),
             # Faults hide each other's effects, so each seed has only some.
-            faults=tuple(fault for fault in FAULTS if draw.random() < 0.6),
+            faults=tuple(fault for fault in FAULTS if draw.random() < 0.6 and fault not in fatal),
         )
 
     @property

@@ -214,6 +214,7 @@ def _make_rig(scenario, store_dir, has_bug):
         "LMCACHE_ASCEND_STORE_DIR": store_dir,
         "LMCACHE_ASCEND_STORE": 0,
         "LMCACHE_ASCEND_LOOKUP_TIMEOUT": LOOKUP_SECONDS,
+        "LMCACHE_ASCEND_BLOCKING_LOADS": scenario.blocking_loads,
         "LMCACHE_ASCEND_ROUTE": scenario.route,
         "LMCACHE_ASCEND_COPIER": scenario.copier,
         "LMCACHE_ASCEND_STRICT": int(not has_bug),

@@ -95,6 +95,20 @@ def test_a_bug_under_load_switches_caching_off(hook, tracebacks, monkeypatch):
         assert_switched_off(simulation, tracebacks)
 
 
+def test_a_bug_in_saving_does_not_fail_a_blocking_load(tracebacks, monkeypatch):
+    with Simulation(Scenario(seed=1, blocking_loads=True), has_bug=True) as simulation:
+        side, start_loads = worker(simulation), worker(simulation).start_loads
+
+        def start_with_broken_saves(plan):
+            with monkeypatch.context() as patch:
+                patch.setattr(side.saves, "pump", raise_bug)
+                start_loads(plan)
+
+        monkeypatch.setattr(side, "start_loads", start_with_broken_saves)
+        assert simulation.a_repeat_hits()
+        assert tracebacks == []
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [(layout, "read_caches"), (worker_side, "Pools"), (lookups.Lookups, "find_hosts")],

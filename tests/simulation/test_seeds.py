@@ -13,7 +13,7 @@ from tests.simulation.simulation import Simulation
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
-SEEDS = [*range(15), 19]
+SEEDS = [*range(15), 19, 20, 21]
 REQUESTS = 250
 CANCELLED_WHILE = "waiting looking_up offered loading loaded prefilling decoding preempted"
 
@@ -45,6 +45,7 @@ def test_the_set_has_every_shape_of_engine():
         "async_scheduling",
         "prefix_caching",
         "failure_policy",
+        "blocking_loads",
     ):
         assert len(values(field)) == 2, field
     assert values("route") == {"direct", "staged", "bounce"}

@@ -74,15 +74,10 @@ class Lookups:
         self._next_deadline = math.inf
         self._step = 0
         self._may_span_hosts = True  # for all we know, until a handshake says
-        self.retired_generations: list[int] = []
 
     @property
     def is_up(self) -> bool:
         return all(host.welcome is not None and not host.stalled for host in self._hosts)
-
-    @property
-    def generations(self) -> list[int]:
-        return [host.welcome.generation for host in self._hosts if host.welcome]
 
     @property
     def has_mail(self) -> bool:
@@ -231,8 +226,6 @@ class Lookups:
     def _lose(self, host: _Host, reason: str) -> None:
         if reason != host.problem:
             logger.warning("No KV store, so lookups miss until there is one: %s", reason)
-        if host.welcome is not None:
-            self.retired_generations.append(host.welcome.generation)
         host.welcome, host.problem = None, reason
         if host in self._hosts:
             for pending in list(self._pending.values()):

@@ -24,12 +24,9 @@ class StepPlan(base.KVConnectorMetadata):
     # Blocks that another connector will fill, in no order with our streams. None: any at all.
     foreign_blocks: list[int] | None = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
+    loads_block: bool = False  # the model reads their blocks in this very step
     saves: list[Save] = field(default_factory=list)
-    # Pools from which no later plan will load.
-    retired_generations: list[int] = field(default_factory=list)
-    # The pools that the scheduler uses now, one for each host whose store it has heard from.
-    generations: list[int] = field(default_factory=list)
-    is_last: bool = False  # no request is left, so there may be no further step for a long time
+    first_open_lease: int = 0  # no later plan loads from an earlier one
     # For the stores of other hosts, by the rank that passes it on.
     mail: dict[int, list[Message]] = field(default_factory=dict)
 

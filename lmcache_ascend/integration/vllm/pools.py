@@ -12,11 +12,12 @@ class Pools:
     def __init__(self, npu: NpuConnector) -> None:
         self._npu = npu
         self._by_generation: dict[int, Pool] = {}
-        self.retired: set[int] = set()  # the scheduler will plan no more loads from these
+        self._last_lease: dict[Pool, int] = {}
         self.live: Pool | None = None
 
-    def __len__(self) -> int:
-        return len(self._by_generation)
+    @property
+    def has_dead(self) -> bool:
+        return len(self._by_generation) > (self.live is not None)
 
     def open(self, welcome: Welcome) -> None:
         try:
@@ -25,7 +26,6 @@ class Pools:
                 self._by_generation[welcome.generation] = pool
         finally:
             os.close(welcome.pool_fd)
-        self.retired.discard(welcome.generation)
         self.live = self._by_generation[welcome.generation]
 
     def find(self, places: Places) -> tuple[int, Pool] | None:
@@ -35,22 +35,16 @@ class Pools:
                 return generation, self._by_generation[generation]
         return None
 
-    def retire_before(self, generations: Collection[int]) -> None:
-        """The scheduler has moved on to these. It may never have heard of the ones before."""
-        mapped = list(self._by_generation)
-        for index, generation in enumerate(mapped):
-            if generation in generations:
-                self.retired.update(mapped[:index])
+    def note_lease(self, lease: int) -> None:
+        if self.live is not None:
+            self._last_lease[self.live] = max(lease, self._last_lease.get(self.live, -1))
 
-    def retire_dead(self) -> None:
-        self.retired.update(g for g, pool in self._by_generation.items() if pool is not self.live)
-
-    def close_retired(self, in_use: Collection[Pool | None]) -> None:
-        for generation in list(self.retired):
-            pool = self._by_generation.get(generation)
-            if pool is None:
-                self.retired.remove(generation)
-            elif pool is not self.live and pool not in in_use:
+    def close_dead(self, first_open_lease: int, in_use: Collection[Pool | None]) -> None:
+        """As soon as no load can come from one, since the next store may need its memory."""
+        for generation, pool in list(self._by_generation.items()):
+            is_promised = self._last_lease.get(pool, -1) >= first_open_lease
+            if not (pool is self.live or is_promised or pool in in_use):
+                self._last_lease.pop(pool, None)
                 self._by_generation.pop(generation).close(wait=False)
 
     def close(self) -> None:

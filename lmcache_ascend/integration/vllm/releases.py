@@ -116,7 +116,7 @@ def installed_release() -> Release:
 
 
 def capabilities(vllm_config: Any, groups: Sequence[Group], blocking: bool = False) -> Capabilities:
-    """Depends on the configuration alone, so the scheduler and the workers agree."""
+    """`blocking` may differ between hosts, so workers take the way of loading from each plan."""
     release = installed_release()
     scheduler = _scheduler_loop(vllm_config)
     several_groups = len(groups) > 1

@@ -122,7 +122,6 @@ class SchedulerSide:
             if self.events:
                 self.events.saving(self._requests[request_id], save)
         self.tracker.saves.clear()
-        plan.is_last = not self._requests
         self._wait_seconds = BUSY_WAIT_SECONDS if plan.runs_model else IDLE_WAIT_SECONDS
         return self._hand_over(plan)
 
@@ -163,6 +162,8 @@ class SchedulerSide:
     def _hand_over(self, plan: StepPlan) -> StepPlan:
         plan.mail = self.lookups.take_mail()
         plan.loads, self.tracker.loads = self.tracker.loads, []
+        plan.loads_block = not self.loads_async
+        plan.first_open_lease = self.tracker.first_open_lease
         self._allocations.clear()
         self._local_tokens.clear()
         return plan
@@ -282,8 +283,6 @@ class SchedulerSide:
                 self._unreported.clear()
         if tracker.errands:
             lookups.run_errands()
-        plan.retired_generations, lookups.retired_generations = lookups.retired_generations, []
-        plan.generations = lookups.generations
 
 
 def _lookahead_tokens(vllm_config: Any) -> int:

@@ -28,10 +28,9 @@ from lmcache_ascend.store.protocol import Channel, Message, Shard
 
 POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.002, 0.02
 DEVICE_SECONDS = 60.0  # a device that has not finished a copy by then has hung
+# A load queues behind earlier steps, which may wait for a peer for as long as vLLM lets them.
+BLOCKING_SECONDS = 600.0
 CLOSE_SECONDS = 5.0
-# A plan made just before the store died has arrived by then. A new store waits longer than this
-# for the dead one's memory.
-IDLE_RETIRE_SECONDS = 2.0
 
 
 class LoadFailed(RuntimeError):
@@ -65,8 +64,7 @@ class WorkerSide:
             KVConnectorBase_V1, "unregister_kv_caches"
         )
         self._off = self._closed = False
-        self._is_idle = True
-        self._lost_at: float | None = None  # when the store went, until an idle engine has let go
+        self._first_open_lease = 0
         self._store_is_late = False
         self.welcome: protocol.Welcome | None = None
         self.mail: deque[Message] = deque(maxlen=4096)  # some releases never collect it
@@ -85,7 +83,7 @@ class WorkerSide:
         """Must precede the step's first write. May be called any number of times."""
         if plan is self._protected:
             return
-        self._protected, self._is_idle = plan, False
+        self._protected = plan
         if not self.saves:
             return
         self._queue_saves()  # of a step that had no `wait_for_save`, or had it too soon
@@ -99,8 +97,7 @@ class WorkerSide:
                 self.saves.fence(jobs)
 
     def start_loads(self, plan: StepPlan) -> None:
-        capabilities = self._setup.capabilities
-        is_sync = capabilities.load == "sync"
+        may_fail = plan.loads_block or self._setup.capabilities.failure_channel != "none"
         try:
             after = self.npu.mark()
         except Exception:
@@ -108,17 +105,29 @@ class WorkerSide:
             after = None
         with self._lock:
             for load in plan.loads:
-                self.loads.start(load, after, is_sync or capabilities.failure_channel != "none")
-        if not is_sync:
+                self.loads.start(load, after, may_fail)
+        if plan.loads_block:
+            self._finish_loads()
+        else:
             self._channel.wake()
-        # Reporting a failure would come too late: this step's KV would be saved by other ranks.
-        elif not self._wait_until(lambda: not self.loads, DEVICE_SECONDS) or not all(
-            succeeded for _, succeeded in self._take_ended_loads(())
-        ):
-            raise LoadFailed("the NPU cannot copy KV by any route; see the errors above")
+
+    def _finish_loads(self) -> None:
+        """Reporting a failure would come too late: this step's KV would be saved by other ranks."""
+        deadline = time.monotonic() + BLOCKING_SECONDS
+        while True:
+            with self._lock:  # the transfer thread may be ending one
+                self.loads.pump()
+                ended, self.loads.ended, is_done = self.loads.ended, [], not self.loads
+            if not all(succeeded for _, succeeded in ended):
+                raise LoadFailed("KV that this step needs was not loaded; see the errors above")
+            if is_done:
+                return
+            if time.monotonic() > deadline:
+                raise LoadFailed(f"the NPU has not run a load of KV in {BLOCKING_SECONDS:g} s")
+            time.sleep(0.0001)
 
     def start_saves(self, plan: StepPlan) -> None:
-        self._is_idle = plan.is_last
+        self._first_open_lease = plan.first_open_lease
         for message in plan.mail.get(self.rank, ()):
             self._channel.send(message)
         if not self._off:
@@ -126,10 +135,7 @@ class WorkerSide:
                 self.saves.reserve(save)
             if not plan.runs_model:
                 self._queue_saves()
-        if plan.retired_generations or len(self.pools) > 1:
-            with self._lock:
-                self.pools.retire_before(plan.generations)
-                self.pools.retired.update(plan.retired_generations)
+        if self.pools.has_dead:
             self._channel.wake()
 
     def step_is_queued(self) -> None:
@@ -213,32 +219,22 @@ class WorkerSide:
     def _advance(self) -> None:
         self.loads.pump()
         self.saves.pump()
-        if self.pools.retired:
-            self.pools.close_retired(self.loads.pools_in_use + self.saves.pools_in_use)
+        if self.pools.has_dead:
+            in_use = self.loads.pools_in_use + self.saves.pools_in_use
+            self.pools.close_dead(self._first_open_lease, in_use)
 
     def _run(self) -> None:
         pause = POLL_SECONDS
         while not self._closed:
             try:
                 before = self.saves.progress
-                rest = 60.0 if self._lost_at is None else IDLE_RETIRE_SECONDS / 4
-                self.pump(POLL_SECONDS if self.loads else pause if before else rest)
-                self._retire_if_idle()
+                self.pump(POLL_SECONDS if self.loads else pause if before else 60.0)
                 # A save waits behind its step, and each poll takes the GIL from the model's thread.
                 is_stuck = before and self.saves.progress == before
                 pause = min(2 * pause, SLOWEST_POLL_SECONDS) if is_stuck else POLL_SECONDS
             except Exception:
                 self._on_bug()
                 time.sleep(0.1)
-
-    def _retire_if_idle(self) -> None:
-        """No plan will retire an idle engine's dead pool, and a new store may need its memory."""
-        if self._lost_at is not None and time.monotonic() - self._lost_at > IDLE_RETIRE_SECONDS:
-            with self._lock:
-                if self._is_idle:
-                    self.pools.retire_dead()
-                    self._advance()
-                self._lost_at = None
 
     def _wait_until(self, condition: Callable[[], Any], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -258,6 +254,8 @@ class WorkerSide:
         self._store_is_late = False
         if isinstance(message, protocol.Reserved):
             self.saves.on_reserved(message)
+        elif isinstance(message, protocol.Leased):
+            self.pools.note_lease(message.lease)
         elif isinstance(message, protocol.Turn):
             self.saves.turn, self._settled = message, True
         elif isinstance(message, protocol.Welcome):
@@ -270,6 +268,5 @@ class WorkerSide:
         else:
             if isinstance(message, protocol.Lost):
                 self.pools.live, self.welcome, self._settled = None, None, True
-                self._lost_at = time.monotonic()
                 self.saves.spoil_all("store_down")
             self.mail.append(message)
