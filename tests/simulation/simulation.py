@@ -225,6 +225,7 @@ def _make_rig(scenario, store_dir, has_bug):
         model=_SMALL_MLA if scenario.caches == "mla" else _DENSE,
         drafts=scenario.drafts,
         environ={name: str(value) for name, value in settings.items()},
+        store_seconds=0,
         rank_environ={
             rank: {"LMCACHE_ASCEND_STORE": str(rank * scenario.hosts // scenario.ranks)}
             for rank in range(scenario.ranks)

@@ -230,7 +230,8 @@ def contestant(
     """`store` is the one that the connector uses, if it is ours."""
     defaults = {"max_model_len": min(device_tokens, 2**16), "max_num_batched_tokens": 8192}
     options: dict[str, Any] = defaults | {"caches": RealCaches.of(shape, device_tokens)} | launch
-    with Rig(connector, model=shape.model, runner=_Runner, check_kv=False, **options) as rig:
+    options |= {"check_kv": False, "store_seconds": 0}
+    with Rig(connector, model=shape.model, runner=_Runner, **options) as rig:
         for worker in rig.workers if store else ():
             if worker.connector.worker is None:
                 raise Invalid(f"caching is off: {worker.connector.guard.problem}")

@@ -37,6 +37,9 @@ class Rig:
     vLLM's `EngineArgs`. `environ` applies to the scheduler and all ranks, and `rank_environ` on
     top of it to single ranks. Engines with equal `model` and `weights` write equal KV. With
     `check_kv` off the model neither writes nor reads, which leaves only the connector's costs.
+
+    A real model's step outlasts the store's answer to a save, which is dropped if the next step
+    needs its blocks first. So a step here waits for that answer, up to `store_seconds`.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Rig:
         rank_environ: Mapping[int, Mapping[str, str]] | None = None,
         runner: type[Runner] | None = None,
         check_kv: bool = True,
+        store_seconds: float = 0.5,
         **launch: Any,
     ) -> None:
         self.hooks = Hooks()
@@ -58,6 +62,7 @@ class Rig:
         self.stats: deque[Any] = deque(maxlen=1024)  # what the API server would get of late
         self._environ = dict(environ or {})
         self._weights = weights
+        self._store_seconds = store_seconds
         self._count = 0
         self._is_dead = False
         with ExitStack() as self._cleanup, environment(self._environ):
@@ -144,10 +149,14 @@ class Rig:
         with environment(self._environ):
             replies, model_ran = engine.step(self.core)
         self._is_dead = False
+        if model_ran and self._store_seconds:
+            self._await_reservations()
         for reply in replies:
             if stats := getattr(reply.scheduler_stats, "kv_connector_stats", None):
                 self.stats.append(stats)
             for output in reply.outputs:
+                if output.stop_reason == "recomputed" and output.request_id not in self.requests:
+                    continue  # a step that was in flight finished it; vLLM's front end ignores this
                 request = self.requests[output.request_id]
                 request.output += output.new_token_ids
                 if output.finish_reason is not None:
@@ -202,6 +211,15 @@ class Rig:
             if worker.model is not None:
                 assert worker.model.block_0_is_untouched(), "something wrote to the placeholder"
                 worker.model.fill(POISON)
+
+    def _await_reservations(self) -> None:
+        sides = [c.worker for worker in self.workers for c in ours_in(worker.connector) if c.worker]
+        deadline = time.monotonic() + self._store_seconds
+        for side in sides:
+            while any(job.copies is None for job in side.saves.reading(None)):
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.0005)
 
     def _count_restored(self, call: Call) -> None:
         if call.hook == "update_state_after_alloc":
