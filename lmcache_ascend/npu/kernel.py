@@ -141,8 +141,9 @@ class _PinnedTables:
         address = page.address + page.used
         ctypes.memmove(address, table.buffer_info()[0], nbytes)
         page.used += -(-nbytes // 64) * 64
-        # A page lasts for thousands of transfers, and each would keep an event of the device's.
-        page.owners = {owner, *(other for other in page.owners if not other.ended)}
+        if owner not in page.owners:
+            # A page lasts for thousands of transfers, and each would keep an event of the device's.
+            page.owners = {owner, *(other for other in page.owners if not other.ended)}
         return address
 
     def _turn_page(self) -> None:

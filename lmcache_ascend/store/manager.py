@@ -30,7 +30,7 @@ _NOTIFIER_MILLISECONDS = 60_000  # nothing here waits for its ticks
 
 
 class Space(NamedTuple):
-    handle: int  # LMCache's key. Not the object's name, which may be saved anew while it is read
+    handle: int  # LMCache's key. Not an object's name, since a space passes from one to the next
     offset: int
     size: int
 
@@ -66,22 +66,16 @@ class Manager:
 
     def reserve(self, size: int, count: int) -> list[Space]:
         """All or nothing."""
-        if aligned(size) * count > self.free_bytes:
+        if not 0 < aligned(size) * count <= self.free_bytes:
             return []
         handles = list(itertools.islice(self._handles, count))
         # Temporary objects do not wake the thread that feeds LMCache's own lower tiers.
         results = self._memory.reserve_write(handles, [True] * count, _layout(size))
         if results[handles[0]][1] is None:
             return []
+        self._memory.finish_write(handles)  # whether an object is whole is in our own books
         self.free_bytes -= aligned(size) * count
         return [Space(handle, results[handle][1].meta.address, size) for handle in handles]
-
-    def publish(self, spaces: list[Space]) -> None:
-        self._memory.finish_write([space.handle for space in spaces])
-
-    def abandon(self, spaces: list[Space]) -> None:
-        self._memory.finish_write_and_delete([space.handle for space in spaces])
-        self.free_bytes += sum(aligned(space.size) for space in spaces)
 
     def delete(self, spaces: list[Space]) -> None:
         self._memory.delete([space.handle for space in spaces])
@@ -90,12 +84,10 @@ class Manager:
     def view(self, space: Space) -> memoryview:
         return self._pool.view[space.offset : space.offset + space.size]
 
-    def census(self) -> tuple[int, int, int]:
-        """By LMCache's own books: published objects, reserved objects and free bytes."""
+    def census(self) -> tuple[int, int]:
+        """By LMCache's own books: objects and free bytes."""
         status = self._memory.report_status()
-        reserved = status["staging_object_count"]
-        free_bytes = self.size - status["memory_used_bytes"]
-        return status["total_object_count"] - reserved, reserved, free_bytes
+        return status["total_object_count"], self.size - status["memory_used_bytes"]
 
     def close(self) -> None:
         # In the background, since it waits for threads that sleep a second at a time.

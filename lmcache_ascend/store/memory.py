@@ -91,12 +91,11 @@ class Memory:
             self.model_bytes[node.model] += stored.space.size
             self.absences.entries.pop(node.place, None)
         self.objects += len(objects)
-        self.manager.publish([stored.space for stored in objects])
 
     def abandon(self, objects: Sequence[Stored]) -> None:
         for stored in objects:
             del stored.node.arriving[stored.kind.name]
-        self.manager.abandon([stored.space for stored in objects])
+        self.manager.delete([stored.space for stored in objects])
 
     def clear(self) -> None:
         """Nothing is found from now on, but what is pinned keeps its bytes until it is unpinned."""
@@ -128,7 +127,7 @@ class Memory:
         spaces = sorted(ready + arriving, key=lambda space: space.offset)
         assert all(a.offset + a.size <= b.offset for a, b in itertools.pairwise(spaces)), "overlap"
         free_bytes = self.manager.size - sum(aligned(space.size) for space in spaces)
-        assert self.manager.census() == (len(ready), len(arriving), free_bytes), "space is lost"
+        assert self.manager.census() == (len(spaces), free_bytes), "space is lost"
         assert (self.objects, self.manager.free_bytes) == (len(ready), free_bytes), "miscounted"
 
     def _parent(self, place: Place, previous: bytes) -> Place | None:
@@ -148,20 +147,26 @@ class Memory:
 
     def _allocate(self, size: int, count: int) -> list[Space]:
         spaces: list[Space] = []
-        batch, needed = count, aligned(size)
-        while len(spaces) < count and needed <= self.manager.size:
-            self._evict(batch * needed - self.manager.free_bytes)
-            if granted := self.manager.reserve(size, batch):
+        needed, is_fragmented = aligned(size), False
+        while (lacking := count - len(spaces)) and needed <= self.manager.size:
+            batch = 1 if is_fragmented else lacking
+            if granted := self.manager.reserve(size, min(batch, self.manager.free_bytes // needed)):
                 spaces += granted
-            elif batch > 1:
-                batch = 1
-            elif not self._evict(needed):  # there are enough free bytes, but not in one piece
+            elif batch > 1 and self.manager.free_bytes >= needed:
+                is_fragmented = True
+            elif evicted := self._evict(max(batch * needed - self.manager.free_bytes, needed)):
+                # In a full pool most saves fit what they evict, which spares the allocator's work.
+                fitting = [space for space in evicted if space.size == size][:lacking]
+                spaces += fitting
+                if len(fitting) < len(evicted):
+                    self.manager.delete(sorted(set(evicted).difference(fitting)))
+            else:
                 break
         return spaces
 
-    def _evict(self, wanted_bytes: int) -> bool:
-        """Frees that many bytes if it can, and tells whether it freed any."""
-        unwanted: list[Space] = []
+    def _evict(self, wanted_bytes: int) -> list[Space]:
+        """Takes that many bytes from the oldest objects, if it can. The caller gets their space."""
+        evicted: list[Space] = []
         while wanted_bytes > 0 and self._order:
             node, _ = self._order.popitem(last=False)
             if node.pins or node.place in self._children:
@@ -169,11 +174,9 @@ class Memory:
             self.absences.put(node.place, Absence("evicted", tuple(node.ready)))
             for space in self._drop(node):
                 wanted_bytes -= aligned(space.size)
-                unwanted.append(space)
-        if unwanted:
-            self.counts["evicted_objects"] += len(unwanted)
-            self.manager.delete(unwanted)
-        return bool(unwanted)
+                evicted.append(space)
+        self.counts["evicted_objects"] += len(evicted)
+        return evicted
 
     def _drop(self, node: Node) -> list[Space]:
         """Forgets an unpinned node, and returns the space to delete."""

@@ -35,7 +35,7 @@ def miss(quick: bool) -> Iterator[Result]:
         for shape in _shapes(quick):
             with line_up(store, {}, rivals(POOL_BYTES), shape, DEVICE_TOKENS) as field:
                 trials = {name: partial(miss_cost, each) for name, each in field.items()}
-                costs = interleave(trials, 3 if quick else 7)
+                costs = interleave(trials, 5 if quick else 19)
             for what, part, target in ("hook time", "hooks", 0.5), ("total CPU", "total_cpu", 1.0):
                 times = {
                     name: [getattr(cost, part) * 1e3 / MISS_PROMPTS for cost in samples]
@@ -98,7 +98,7 @@ def decode_step_us(each: Contestant, _: int) -> float:
 
 def hit(quick: bool) -> Iterator[Result]:
     """Like with like: both load in the background, or both hold the batch up until it is done."""
-    rounds = 7 if quick else 15
+    rounds = 7 if quick else 31
     in_step = rival(POOL_BYTES, block_size=1024, sync_load_budget_bytes=POOL_BYTES)
     with running_store(POOL_BYTES) as store:
         for shape in _shapes(quick):
