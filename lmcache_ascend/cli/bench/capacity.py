@@ -56,7 +56,7 @@ def chat(quick: bool) -> Iterator[Result]:
             pool_bytes, block_size=tokens, eviction_policy=policy, offload_prompt_only=only
         )
         for tokens, policy, only in itertools.product((128, 256), ("lru", "arc"), (True, False))
-        if not (quick and only) and (policy == "lru" or (tokens == 128 and not only))
+        if (policy == "lru" and not (quick and only)) or (tokens == 128 and not (quick or only))
     }
     with running_store(pool_bytes) as store, ExitStack() as running:
         field = {"ours": running.enter_context(contestant(ours(store), TINY, device_tokens, store))}

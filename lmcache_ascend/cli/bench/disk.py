@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from lmcache_ascend.cli.bench.contestants import Contestant, contestant, ours, r
 from lmcache_ascend.cli.bench.results import Invalid, Result, compare, interleave
 from lmcache_ascend.cli.bench.shapes import DEEPSEEK_V3
 from lmcache_ascend.cli.bench.store import Store, running_store, wait_until
+from lmcache_ascend.store.pool import Pool
 from lmcache_ascend.testing.rig import prompt
 
 _TOKENS = 4096
@@ -41,13 +42,14 @@ def disk(quick: bool) -> Iterator[Result]:
         field = {"ours": running.enter_context(_engine(ours(store), store))}
         field["ours"].check_restores(prompts[-1], written)
         # The rival names its files after the rig's model folder, so it is spared the restart.
-        for tokens in "128", "256":
+        for tokens in ("256",) if quick else ("128", "256"):
             each = running.enter_context(_engine(_rival_with_files(folders[tokens], int(tokens))))
             _, written = _write(each, prompts, folders[tokens])
             each.check_restores(prompts[-1], written)
             field[f"rival's file tier, {tokens}-token chunks"] = each
         del written
-        buffer = running.enter_context(mmap.mmap(-1, _POOL_BYTES))
+        # Memory like the store's, since scattered pages would slow the plain read down.
+        buffer = running.enter_context(closing(Pool(_POOL_BYTES, populate=True))).view
 
         def cold(trial: Any, inputs: list[Any], number: int) -> float:
             _drop_from_page_cache(Path(name))
@@ -110,14 +112,13 @@ def _hit_seconds(each: Contestant, tokens: list[int]) -> float:
     return each.time_hit(tokens).seconds
 
 
-def _read_seconds(buffer: mmap.mmap, flags: int, files: list[Path]) -> float:
+def _read_seconds(buffer: memoryview, flags: int, files: list[Path]) -> float:
     """One file after another, each in one call, into memory that is ready."""
     start, offset = time.perf_counter(), 0
-    with memoryview(buffer) as view:
-        for path in files:
-            fd = os.open(path, os.O_RDONLY | flags)
-            try:
-                offset += os.readv(fd, [view[offset:]]) // mmap.PAGESIZE * mmap.PAGESIZE
-            finally:
-                os.close(fd)
+    for path in files:
+        fd = os.open(path, os.O_RDONLY | flags)
+        try:
+            offset += os.readv(fd, [buffer[offset:]]) // mmap.PAGESIZE * mmap.PAGESIZE
+        finally:
+            os.close(fd)
     return time.perf_counter() - start

@@ -36,7 +36,7 @@ def engine(quick: bool) -> Iterator[Result]:
         with ThreadPoolExecutor(1) as beside:
             starting = beside.submit(start, "bare")
             mine, bare = start("ours", kv_transfer_config=config), starting.result()
-        yield _first_token(mine, 5 if quick else 15)
+        yield _first_token(mine, 9 if quick else 61)
         trials = {"ours": partial(_miss_rate, mine), "no connector": partial(_miss_rate, bare)}
         rates = interleave(trials, 3 if quick else 9)
     name, target = "Full engine, throughput on misses", None if is_simulated() else 0.99
