@@ -66,7 +66,7 @@ class Manager:
 
     def reserve(self, size: int, count: int) -> list[Space]:
         """All or nothing."""
-        if not 0 < aligned(size) * count <= self.free_bytes:
+        if aligned(size) * count > self.free_bytes:
             return []
         handles = list(itertools.islice(self._handles, count))
         # Temporary objects do not wake the thread that feeds LMCache's own lower tiers.

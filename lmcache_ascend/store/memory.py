@@ -146,20 +146,22 @@ class Memory:
         return parent
 
     def _allocate(self, size: int, count: int) -> list[Space]:
-        spaces: list[Space] = []
-        needed, is_fragmented = aligned(size), False
-        while (lacking := count - len(spaces)) and needed <= self.manager.size:
-            batch = 1 if is_fragmented else lacking
-            if granted := self.manager.reserve(size, min(batch, self.manager.free_bytes // needed)):
+        needed = aligned(size)
+        if needed > self.manager.size:
+            return []
+        evicted = self._evict(count * needed - self.manager.free_bytes)
+        # In a full pool most saves fit what they evict, which spares the allocator's work.
+        spaces = [space for space in evicted if space.size == size][:count]
+        if len(spaces) < len(evicted):
+            self.manager.delete(sorted(set(evicted).difference(spaces)))
+        batch = count - len(spaces)
+        while len(spaces) < count:
+            if granted := self.manager.reserve(size, batch):
                 spaces += granted
-            elif batch > 1 and self.manager.free_bytes >= needed:
-                is_fragmented = True
-            elif evicted := self._evict(max(batch * needed - self.manager.free_bytes, needed)):
-                # In a full pool most saves fit what they evict, which spares the allocator's work.
-                fitting = [space for space in evicted if space.size == size][:lacking]
-                spaces += fitting
-                if len(fitting) < len(evicted):
-                    self.manager.delete(sorted(set(evicted).difference(fitting)))
+            elif batch > 1:
+                batch = 1
+            elif evicted := self._evict(needed):  # the free bytes are not in one piece
+                self.manager.delete(evicted)
             else:
                 break
         return spaces

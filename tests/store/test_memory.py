@@ -117,3 +117,11 @@ def test_the_memory_of_evicted_keys_is_bounded():
     for key in "abac":
         recent.put(key, key)
     assert list(recent.entries) == ["a", "c"]
+
+
+def test_large_objects_that_displace_a_small_one_can_fill_the_pool(local):
+    store = local(16)
+    store.rank(dense("small"), engine="small").save(prompt("small", 1))
+    large, keys = store.rank(dense("large", 4 * PAGE), engine="large"), prompt("large", 4)
+    large.save(keys)
+    assert large.hit(keys) == (4, None)
