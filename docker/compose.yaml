@@ -10,7 +10,7 @@ services:
       - serve
       - ${MODEL:?set MODEL to a model's id or path}
       - --kv-transfer-config
-      - '{"kv_connector":"LMCacheAscendConnectorV1Dynamic","kv_role":"kv_both","kv_connector_module_path":"lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"}'
+      - '{"kv_connector":"LMCacheAscendConnectorV1Dynamic","kv_role":"kv_producer","kv_connector_module_path":"lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"}'
     environment:
       LMCACHE_MAX_LOCAL_CPU_SIZE: "20"
       LMCACHE_REMOTE_URL: valkey://:${VALKEY_PASSWORD:?set VALKEY_PASSWORD}@valkey:6379

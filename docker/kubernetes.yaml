@@ -7,6 +7,9 @@ metadata:
 data:
   LMCACHE_ASCEND_STORE_DIR: /run/lmcache-ascend
   LMCACHE_MAX_LOCAL_CPU_SIZE: "20"
+  # For the engines too: the store writes an engine's KV only to the tiers that the engine names.
+  LMCACHE_LOCAL_DISK: /var/cache/lmcache-ascend
+  LMCACHE_MAX_LOCAL_DISK_SIZE: "500"
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,9 +32,6 @@ spec:
           args: [lmcache-ascend, store, --workers, "8"]
           envFrom:
             - configMapRef: { name: lmcache-ascend }
-          env:
-            - { name: LMCACHE_LOCAL_DISK, value: /var/cache/lmcache-ascend }
-            - { name: LMCACHE_MAX_LOCAL_DISK_SIZE, value: "500" }
           securityContext:
             capabilities:
               add: [SYS_NICE] # to interleave the pool over NUMA nodes
@@ -80,7 +80,7 @@ spec:
             - Qwen/Qwen3-32B
             - --tensor-parallel-size=4
             - --kv-transfer-config
-            - '{"kv_connector":"LMCacheAscendConnectorV1Dynamic","kv_role":"kv_both","kv_connector_module_path":"lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"}'
+            - '{"kv_connector":"LMCacheAscendConnectorV1Dynamic","kv_role":"kv_producer","kv_connector_module_path":"lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"}'
           envFrom:
             - configMapRef: { name: lmcache-ascend }
           ports:
@@ -96,7 +96,11 @@ spec:
           volumeMounts:
             - { name: sockets, mountPath: /run/lmcache-ascend }
             - { name: shm, mountPath: /dev/shm }
+            # For the store that an engine runs while the node's own restarts.
+            - { name: disk, mountPath: /var/cache/lmcache-ascend }
       volumes:
+        - name: disk
+          hostPath: { path: /var/cache/lmcache-ascend, type: DirectoryOrCreate }
         - name: sockets
           hostPath: { path: /run/lmcache-ascend, type: DirectoryOrCreate }
         - name: shm

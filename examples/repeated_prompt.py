@@ -13,7 +13,7 @@ if __name__ == "__main__":
         sys.argv[1],
         kv_transfer_config={
             "kv_connector": "LMCacheAscendConnectorV1Dynamic",
-            "kv_role": "kv_both",
+            "kv_role": "kv_producer",
             "kv_connector_module_path": (
                 "lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"
             ),

@@ -1,8 +1,8 @@
 // Gathers blocks of a paged cache into packed memory, or scatters them back.
 //
-// The host describes a launch in a table of 64-bit words that holds one run after another.
-// lmcache_ascend/npu/kernel.py writes it. Laid end to end, the runs are `totalBytes` long, and each
-// core takes an equal stretch of that, so that the load is even whatever the shape of the rows.
+// The host describes a launch in a table of 64-bit words that holds one range after another.
+// lmcache_ascend/npu/kernel.py writes it. Laid end to end, the ranges are `totalBytes` long. Each
+// core takes an equal share of that, so that the work is even whatever the shape of the rows.
 #include "kernel_operator.h"
 
 // Named, so that our names hide any that a release of CANN adds.
@@ -18,7 +18,7 @@ static_assert(kTileBytes / kUbAlignment <= 4095, "a copy takes at most 4095 rows
 
 // Some bytes of a list of blocks, each block being its planes' rows in turn. In the table it is
 // followed by its planes, and then by its block ids.
-struct Run {
+struct BlockRange {
     uint64_t blockBytes;
     uint64_t packed;  // address of the packed bytes
     uint64_t begin;   // where in the first block they start
@@ -26,7 +26,7 @@ struct Run {
     uint64_t numPlanes;
     uint64_t numBlocks;
 };
-constexpr uint64_t kRunWords = 6;
+constexpr uint64_t kRangeWords = 6;
 
 struct Plane {
     uint64_t offset;  // of its rows in a packed block
@@ -55,32 +55,32 @@ public:
         pipe.InitBuffer(tiles_, 2, kTileBytes);
     }
 
-    // Copies [first, last) of the runs laid end to end.
+    // Copies [first, last) of the ranges laid end to end.
     __aicore__ inline void CopyShare(uint64_t first, uint64_t last) {
         uint64_t word = 0;
         uint64_t start = 0;
         while (first < last) {
-            const Run run = ReadRun(word);
-            const uint64_t end = Least(start + run.bytes, last);
+            const BlockRange range = ReadRange(word);
+            const uint64_t end = Least(start + range.bytes, last);
             if (first < end) {
-                CopyRun(run, word + kRunWords, first - start, end - first);
+                CopyRange(range, word + kRangeWords, first - start, end - first);
                 first = end;
             }
-            start += run.bytes;
-            word += kRunWords + run.numPlanes * kPlaneWords + run.numBlocks;
+            start += range.bytes;
+            word += kRangeWords + range.numPlanes * kPlaneWords + range.numBlocks;
         }
     }
 
 private:
-    __aicore__ inline Run ReadRun(uint64_t word) {
-        Run run;
-        run.blockBytes = table_.GetValue(word);
-        run.packed = table_.GetValue(word + 1);
-        run.begin = table_.GetValue(word + 2);
-        run.bytes = table_.GetValue(word + 3);
-        run.numPlanes = table_.GetValue(word + 4);
-        run.numBlocks = table_.GetValue(word + 5);
-        return run;
+    __aicore__ inline BlockRange ReadRange(uint64_t word) {
+        BlockRange range;
+        range.blockBytes = table_.GetValue(word);
+        range.packed = table_.GetValue(word + 1);
+        range.begin = table_.GetValue(word + 2);
+        range.bytes = table_.GetValue(word + 3);
+        range.numPlanes = table_.GetValue(word + 4);
+        range.numBlocks = table_.GetValue(word + 5);
+        return range;
     }
 
     __aicore__ inline Plane ReadPlane(uint64_t word) {
@@ -108,14 +108,14 @@ private:
         return low;
     }
 
-    // Copies `bytes` of a run, from `skip` bytes into it. Its planes start at `planesWord`.
-    __aicore__ inline void CopyRun(const Run& run, uint64_t planesWord, uint64_t skip,
-                                   uint64_t bytes) {
+    // Copies `bytes` of a range, from `skip` bytes into it. Its planes start at `planesWord`.
+    __aicore__ inline void CopyRange(const BlockRange& range, uint64_t planesWord, uint64_t skip,
+                                     uint64_t bytes) {
         uint64_t idWord =
-            planesWord + run.numPlanes * kPlaneWords + (run.begin + skip) / run.blockBytes;
-        uint64_t offset = (run.begin + skip) % run.blockBytes;
-        uint64_t index = FindPlane(planesWord, run.numPlanes, offset);
-        uint64_t packed = run.packed + skip;
+            planesWord + range.numPlanes * kPlaneWords + (range.begin + skip) / range.blockBytes;
+        uint64_t offset = (range.begin + skip) % range.blockBytes;
+        uint64_t index = FindPlane(planesWord, range.numPlanes, offset);
+        uint64_t packed = range.packed + skip;
         while (bytes > 0) {
             const Plane plane = ReadPlane(planesWord + index * kPlaneWords);
             const uint64_t planeBytes = plane.rowsPerBlock * plane.rowBytes;
@@ -125,7 +125,7 @@ private:
             packed += step;
             offset += step;
             bytes -= step;
-            if (++index == run.numPlanes) {
+            if (++index == range.numPlanes) {
                 index = 0;
                 offset = 0;
                 ++idWord;

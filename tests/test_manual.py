@@ -1,6 +1,5 @@
 """The manual says what the code does."""
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -8,19 +7,17 @@ from pathlib import Path
 import pytest
 
 from lmcache_ascend.cli import status
+from lmcache_ascend.core.labels import DropReason, MissReason
+from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG
+from lmcache_ascend.transfer.stats import METRICS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def first_column(heading):
     section = (ROOT / "docs/metrics.md").read_text().split(f" {heading}\n")[1].split("\n#")[0]
     return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE))
-
-
-def strings_in(*paths):
-    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
-    return {node.value for node in nodes if isinstance(node, ast.Constant)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -37,22 +34,41 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
 
 
-def test_the_path_of_a_request_names_real_files():
+def test_the_architecture_page_names_real_files():
     text = (ROOT / "docs/architecture.md").read_text().replace("`vllm/", "`integration/vllm/")
     paths = re.findall(r"`([\w/]+\.py)`", text)
     assert paths and [path for path in paths if not (ROOT / "lmcache_ascend" / path).exists()] == []
 
 
 def test_the_manual_and_status_explain_the_same_reasons_and_the_code_gives_each():
-    assert first_column("Why tokens miss") == set(status._REASONS)
+    assert first_column("Why tokens miss") == set(status._REASONS) == set(MissReason)
+    assert first_column("Why saves are dropped") == set(DropReason)
     sources = [path for path in (ROOT / "lmcache_ascend").rglob("*.py") if "cli" not in path.parts]
-    given = strings_in(*sources)
-    assert first_column("Why tokens miss") | first_column("Why saves are dropped") <= given
+    code = "".join(path.read_text() for path in sources if path.name != "labels.py")
+    names = [(f"{type(each).__name__}.{each.name}", each) for each in (*MissReason, *DropReason)]
+    assert [name for name, each in names if name not in code and f'"{each}"' not in code] == []
+
+
+def test_every_launch_line_for_the_newest_release_has_its_usual_role():
+    for name in "README.md", "docker/compose.yaml", "docker/kubernetes.yaml":
+        roles = re.findall(r'"kv_role":"(\w+)"', (ROOT / name).read_text())
+        assert roles == ["kv_producer"] == [KV_TRANSFER_CONFIG["kv_role"]]
+
+
+@pytest.mark.slow
+def test_the_page_on_roles_names_every_effect():
+    from lmcache_ascend.integration.vllm.launch.effects import EFFECTS, Harm
+
+    stopping, warned = (ROOT / "docs/roles.md").read_text().split("## What gets a warning")
+    for text, fatal in (stopping, True), (warned, False):
+        effects = [e for e in EFFECTS if (e.harm in (Harm.WRONG, Harm.REFUSED)) == fatal]
+        rows = re.findall(r"^\| `([^`]+)`", text, re.MULTILINE)
+        assert rows == [effect.name for effect in effects if effect.harm is not Harm.NONE]
 
 
 @pytest.mark.slow
 def test_the_metrics_table_and_the_dashboard_name_the_connectors_metrics():
-    from lmcache_ascend.integration.vllm.metrics import METRICS, PREFIX
+    from lmcache_ascend.integration.vllm.metrics import PREFIX
 
     names = {name if metric.is_gauge else f"{name}_total" for name, metric in METRICS.items()}
     assert first_column("Metrics") == names

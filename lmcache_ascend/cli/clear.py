@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from lmcache_ascend.cli.status import no_store
+from lmcache_ascend.client import admin
 from lmcache_ascend.config import SettingsError, load_settings
-from lmcache_ascend.store import admin
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,8 +24,13 @@ def main(argv: Sequence[str]) -> int:
         return 1
     is_complete = True
     for tier in status.tiers:
-        if tier.name.startswith("remote"):
-            print(f"Left {tier.place} as it is, since other hosts use it. Hits may come from it.")
+        # A store of an earlier release does not say. It empties the tiers that have a limit.
+        can_clear = tier.limit_bytes is not None if tier.can_clear is None else tier.can_clear
+        if not can_clear:
+            print(
+                f"Left {tier.place} as it is, since other hosts use it or it cannot be emptied. "
+                "Hits may come from it."
+            )
         elif tier.problem and tier.used_bytes != 0:
             print(f"Could not empty {tier.problem}", file=sys.stderr)
             is_complete = False

@@ -12,14 +12,17 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lmcache_ascend import install
 from lmcache_ascend.config import SettingsError, load_settings
 from lmcache_ascend.testing import simulation
+from lmcache_ascend.testing.engine import DEFAULT_MODEL
 from lmcache_ascend.testing.process import ProcessError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+if TYPE_CHECKING:
+    from vllm import LLM
+
 PROMPT_TOKENS = 2048
 
 _PORTS = ["Lisbon", "Oslo", "Busan", "Durban", "Callao", "Haifa", "Split"]
@@ -83,14 +86,14 @@ def _run(model: str | None, folder: Path) -> bool:
             model,
             log=folder / "vllm.log",
             env={"LMCACHE_ASCEND_STORE_DIR": str(folder), "LMCACHE_MAX_LOCAL_CPU_SIZE": "1"},
-            timeout_s=3600,  # it may have to be downloaded
+            timeout_s=3600,  # the model may have to be downloaded
             kv_transfer_config=connector.KV_TRANSFER_CONFIG,
             max_num_batched_tokens=4096,
             **({"kv_cache_memory_bytes": None} if is_real else {"dtype": "float32"}),
         )
     with llm:
         prompt = llm.call(_write_prompt)
-        salt = uuid.uuid4().hex  # or a disk tier would remember the last demo
+        salt = uuid.uuid4().hex  # keeps an earlier demo's KV in a disk tier from hitting
         with _progress("Warming up"):
             llm.call(_ask, prompt[-16:], salt)
         with _progress(f"Asking about a document of {len(prompt):,} tokens"):
@@ -99,12 +102,13 @@ def _run(model: str | None, folder: Path) -> bool:
             connector.wipe_device_cache(llm)
         with _progress("Asking again"):
             warm = llm.call(_ask, prompt, salt)
-        return _show(cold, warm, len(prompt), connector.copy_path(llm), is_real)
+        path = connector.copy_path(llm)
+    route = "{}, {} copier".format(*path) if path else "none: caching is off"
+    return _show(cold, warm, len(prompt), route, is_real)
 
 
-def _show(
-    cold: Answer, warm: Answer, prompt_tokens: int, path: tuple[str, str] | None, is_real: bool
-) -> bool:
+def _show(cold: Answer, warm: Answer, prompt_tokens: int, route: str, is_real: bool) -> bool:
+    """Prints both answers. Returns whether the second came from the cache and is the same."""
     speedup = cold.first_token_seconds / warm.first_token_seconds
     print(f"\nCold answer:      {cold.text.strip()!r}\nWarm answer:      {warm.text.strip()!r}")
     print(f"Tokens restored:  {warm.restored_tokens:,} of {prompt_tokens:,}")
@@ -112,7 +116,7 @@ def _show(
         f"First token:      {cold.first_token_seconds:.2f} s cold, "
         f"{warm.first_token_seconds:.2f} s warm ({speedup:.1f} times sooner)"
     )
-    print("Copy route:      ", "{}, {} copier".format(*path) if path else "none: caching is off")
+    print(f"Copy route:       {route}")
     if not is_real:
         print("These times are a CPU's, and say nothing of an NPU's.")
     if not warm.restored_tokens:
@@ -123,7 +127,7 @@ def _show(
 
 
 def _npu_is_available() -> bool:
-    # In another process, which leaves this one with no hold on the device.
+    # Another process asks, so that this one takes no hold on the device.
     probe = "import sys, torch, torch_npu; sys.exit(not torch.npu.is_available())"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
@@ -145,10 +149,10 @@ def _progress(what: str) -> Iterator[None]:
         print(f" {time.monotonic() - start:.1f} s", flush=True)
 
 
-# These run in the engine's process.
+# The functions below run in the engine's process.
 
 
-def _write_prompt(llm: Any) -> list[int]:
+def _write_prompt(llm: "LLM") -> list[int]:
     """A harbour's log and a question, just over PROMPT_TOKENS long in any tokenizer."""
     tokenizer, document = llm.get_tokenizer(), "The harbour's log."
     tokens: list[int] = []
@@ -163,7 +167,7 @@ def _write_prompt(llm: Any) -> list[int]:
     return list(tokens)
 
 
-def _ask(llm: Any, prompt: list[int], salt: str) -> Answer:
+def _ask(llm: "LLM", prompt: list[int], salt: str) -> Answer:
     import vllm
 
     engine, first_token_seconds = llm.llm_engine, 0.0

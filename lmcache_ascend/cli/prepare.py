@@ -15,7 +15,7 @@ from pathlib import Path
 from lmcache_ascend.install import installed_version
 
 TORCH_VERSION = "2.13.0"
-PYTHONS = ((3, 11), (3, 12))  # those that both vLLM and vllm-ascend have wheels for
+PYTHONS = ((3, 11), (3, 12))  # the versions that both vLLM and vllm-ascend have wheels for
 
 
 def main(argv: Sequence[str]) -> int:
@@ -71,6 +71,7 @@ def _install_torch() -> None:
 
 
 def uv_environment() -> dict[str, str]:
+    """This process's environment, with pip's index for uv, which reads none of pip's settings."""
     environment = dict(os.environ)
     if not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & environment.keys() and (mirror := _pip_mirror()):
         environment["UV_DEFAULT_INDEX"] = mirror
@@ -83,7 +84,6 @@ def _uv_install(*arguments: str) -> None:
 
 
 def _pip_mirror() -> str:
-    """uv does not read pip's configuration."""
     command = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
     configured = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     return os.environ.get("PIP_INDEX_URL") or configured.strip()

@@ -27,9 +27,9 @@ def main(argv: Sequence[str]) -> int:
     except simulation.SimulationError as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
-    # `python` and `vllm` are then found even where our virtual environment is not activated.
+    # This interpreter's folder comes first, so `vllm` is found with no environment activated.
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    # Python ignores these two, and the command would inherit that.
+    # Python ignores SIGPIPE and SIGXFSZ, and the command would inherit that.
     ignored = {
         number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)
     }

@@ -6,38 +6,43 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
+from lmcache_ascend.client import admin
+from lmcache_ascend.client.address import Address
 from lmcache_ascend.config import Settings, SettingsError, load_settings
-from lmcache_ascend.store import admin
-from lmcache_ascend.store.address import Address
-from lmcache_ascend.store.protocol import Status, TierStatus
+from lmcache_ascend.core.labels import Medium, MissReason
+from lmcache_ascend.protocol.messages import Status, TierStatus
 
-_MIN_SHARE = 0.05
-_REASONS = {
-    "never_seen": "were new: no earlier prompt began the same way",
-    "too_short": "were in prompts shorter than a chunk: only whole chunks are kept, so lower "
-    "LMCACHE_CHUNK_SIZE",
-    "partial_chunk": "were past a prompt's last whole chunk: lower LMCACHE_CHUNK_SIZE for fewer",
-    "not_taken": "were found, but the engine did not take them",
-    "evicted": "had been stored, and were evicted or cleared: the pool is too small, so raise "
-    "LMCACHE_MAX_LOCAL_CPU_SIZE or add a disk",
-    "no_room": "found no room in the pool: it is too small for these prompts, so raise "
-    "LMCACHE_MAX_LOCAL_CPU_SIZE",
-    "layout_differs": "were saved by an engine whose cache layout differs: engines share only "
-    "with equal block size, cache dtype and (except for MLA) parallel sizes",
-    "no_resume_point": "were stored without the window or recurrent state that the model needs "
-    "to resume there",
-    "deadline": "did not arrive in time: a tier or a prefill engine is slow, so mend it or raise "
-    "LMCACHE_ASCEND_TIER_TIMEOUT",
-    "tier_down": "were asked for while a lower tier was down",
-    "damaged": "were damaged in a lower tier, and have been recomputed: check that disk or server",
-    "ranks_not_ready": "were asked for before every rank had mapped the pool",
-    "store_down": "were asked for while the store was starting or down",
-    "bypassed": "were in requests that cannot use the cache, such as those for prompt logprobs",
+_MIN_SHARE = 0.05  # a reason for fewer misses than this is not listed
+# Each text completes "N% of tokens ...".
+_REASONS: dict[str, str] = {
+    MissReason.NEVER_SEEN: "were new: no earlier prompt began the same way",
+    MissReason.TOO_SHORT: "were in prompts shorter than a chunk: only whole chunks are kept, "
+    "so lower LMCACHE_CHUNK_SIZE",
+    MissReason.PARTIAL_CHUNK: "were past a prompt's last whole chunk: "
+    "lower LMCACHE_CHUNK_SIZE for fewer",
+    MissReason.NOT_TAKEN: "were found, but the engine did not take them",
+    MissReason.EVICTED: "had been stored, and were evicted or cleared: the pool is too small, "
+    "so raise LMCACHE_MAX_LOCAL_CPU_SIZE or add a disk",
+    MissReason.NO_ROOM: "found no room in the pool: it is too small for these prompts, "
+    "so raise LMCACHE_MAX_LOCAL_CPU_SIZE",
+    MissReason.LAYOUT_DIFFERS: "were saved by an engine whose cache layout differs: "
+    "engines share only with equal block size, cache dtype and (except for MLA) parallel sizes",
+    MissReason.NO_RESUME_POINT: "were stored without the window or recurrent state "
+    "that the model needs to resume there",
+    MissReason.DEADLINE: "did not arrive in time: a tier or a prefill engine is slow, "
+    "so mend it or raise LMCACHE_ASCEND_TIER_TIMEOUT",
+    MissReason.TIER_DOWN: "were asked for while a lower tier was down",
+    MissReason.DAMAGED: "were damaged in a lower tier, and have been recomputed: "
+    "check that disk or server",
+    MissReason.RANKS_NOT_READY: "were asked for before every rank had mapped the pool",
+    MissReason.STORE_DOWN: "were asked for while the store was starting or down",
+    MissReason.BYPASSED: "were in requests that cannot use the cache, "
+    "such as those for prompt logprobs",
 }
+# Keys of `Status.counts`. Each text completes "N objects ...".
 _LOSSES = {
     "refused_objects": "were not saved: the pool was full of loads, or of one long prompt",
     "unwritten_objects": "did not reach a lower tier, which was behind or in trouble",
@@ -65,6 +70,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def no_store(settings: Settings) -> str:
+    """The message for when no store answers at the settings' address."""
     address = Address.of(settings)
     if address.other_versions():
         return f"the store in {address.directory} is another release's: ask with that release"
@@ -74,7 +80,8 @@ def no_store(settings: Settings) -> str:
     )
 
 
-def as_record(status: Status) -> dict[str, Any]:
+def as_record(status: Status) -> dict[str, object]:
+    """What `--json` prints."""
     return {
         "running": True,
         **msgspec.structs.asdict(status),
@@ -99,7 +106,7 @@ def findings(status: Status) -> Iterator[str]:
     for tier in status.tiers:
         if tier.problem:
             yield f"The {tier.name} tier is out of use: {tier.problem}"
-    # Engines report at intervals; until they have, the store's own lookups tell the same story.
+    # Engines report tokens at intervals. Until the first report, the store's lookups are used.
     unit, total, missed = "tokens", status.asked_tokens, status.missed_tokens
     if not total:
         unit, total, missed = "lookups", status.counts.get("lookups", 0), status.missed_lookups
@@ -114,6 +121,7 @@ def findings(status: Status) -> Iterator[str]:
 
 
 def describe(status: Status) -> Iterator[str]:
+    """The lines that the command prints without `--json`."""
     uptime = datetime.timedelta(seconds=round(status.uptime_seconds))
     starter = "in the foreground" if status.foreground else "started by an engine"
     yield f"Store: process {status.pid}, {starter}, up {uptime}"
@@ -141,7 +149,7 @@ def _describe_tier(tier: TierStatus) -> Iterator[str]:
     if tier.used_bytes is not None and tier.limit_bytes is not None:
         use = f", {_size(tier.used_bytes)} of {_size(tier.limit_bytes)}"
     yield f"  {tier.name}: {tier.place}{use}{', OUT OF USE' if tier.problem else ''}"
-    verb = "held" if tier.name == "memory" else "sent by this store"
+    verb = "held" if tier.name == Medium.MEMORY else "sent by this store"
     yield from (f"    {model}: {_size(size)} {verb}" for model, size in tier.model_bytes.items())
 
 

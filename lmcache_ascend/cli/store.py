@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Sequence
 
+from lmcache_ascend.client import admin
+from lmcache_ascend.client.address import Address
 from lmcache_ascend.config import Settings, SettingsError, load_settings
-from lmcache_ascend.store import admin, service
-from lmcache_ascend.store.address import Address
-from lmcache_ascend.store.protocol import AskStatus, StepDown
+from lmcache_ascend.protocol.messages import AskStatus, StepDown
+from lmcache_ascend.store.process import service
+from lmcache_ascend.store.process.lock import AddressLock
 
 _TAKE_OVER_SECONDS = 120.0
 
@@ -23,7 +25,8 @@ def main(argv: Sequence[str]) -> int:
         "--workers",
         type=int,
         default=1,
-        help="NPUs that it serves: the pool is LMCACHE_MAX_LOCAL_CPU_SIZE times this (default: 1)",
+        help="NPUs that it serves: the pool is LMCACHE_MAX_LOCAL_CPU_SIZE times this, unless that "
+        "is auto (default: 1)",
     )
     workers = parser.parse_args(argv).workers
     if workers < 1:
@@ -31,22 +34,24 @@ def main(argv: Sequence[str]) -> int:
     try:
         settings = load_settings()
         for note in settings.notes:
-            print(note, file=sys.stderr)
-        seat = _take_seat(settings)
+            print(f"lmcache-ascend store: {note}", file=sys.stderr)
+        lock = _take_lock(settings)
     except (SettingsError, OSError) as error:
         print(f"lmcache-ascend store: {error}", file=sys.stderr)
         return 1
-    pool_bytes = int(settings.max_local_cpu_size * workers * 2**30)
-    service.leave(service.run(settings, pool_bytes, seat, foreground=True))
+    service.leave(service.run(settings, settings.pool_bytes(workers), lock, foreground=True))
 
 
-def _take_seat(settings: Settings) -> service.Seat:
-    """While this store restarts, engines start one of their own. That one has to make way."""
+def _take_lock(settings: Settings) -> AddressLock:
+    """Takes the address, after asking a store that an engine has started there to exit.
+
+    Engines start such a store whenever this one is down, as during a restart.
+    """
     address = Address.of(settings)
     deadline = time.monotonic() + _TAKE_OVER_SECONDS
     while time.monotonic() < deadline:
         try:
-            return service.Seat(address)
+            return AddressLock(address)
         except BlockingIOError:
             status = admin.ask(settings, [StepDown(), AskStatus()], _TAKE_OVER_SECONDS)
         if status and status.foreground:

@@ -1,9 +1,18 @@
-"""Keys that are not ours: LMCache's and the community plugin's, and other programs'."""
+"""What to say of keys that are no setting of ours: LMCache's, other programs' and misspelt ones."""
 
+import difflib
 import json
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
-# What to say of a key, and the keys to say it of. The first match counts.
+from lmcache_ascend.config.classes import POLICIES
+from lmcache_ascend.config.secrets import MAX_QUOTED, quoted
+from lmcache_ascend.config.settings import FIELDS, SettingsError, variable
+from lmcache_ascend.config.sources import ENVIRONMENT, LAUNCH_LINE, Entry
+from lmcache_ascend.config.values import is_true
+from lmcache_ascend.core.labels import Role
+
+# Advice, and the keys of LMCache or the community plugin that get it. The first match counts.
 _UNSUPPORTED = {
     "Whole chunks are loaded and saved in the background instead": "use_layerwise",
     "CacheBlend is not supported; prefixes are cached": "enable_blending blend_*",
@@ -19,7 +28,7 @@ _UNSUPPORTED = {
         "script_allowed_imports enable_chunk_statistics chunk_statistics_* hit_miss_ratio"
     ),
     "KV is stored as it is, never compressed": "remote_serde",
-    "Use local_disk, or pass an LMCache adapter in l2_adapters": (
+    "Use local_disk, an LMCache adapter in l2_adapters, or a class of your own in tiers": (
         "gds_* use_gds weka_path cufile_buffer_size maru_* storage_plugins remote_storage_plugins "
         "external_backends audit_actual_remote_url"
     ),
@@ -28,7 +37,7 @@ _UNSUPPORTED = {
         "enable_scheduler_bypass_lookup offload_rpc_port rpc_port"
     ),
     "Every tier is written and read": "store_location retrieve_locations",
-    "The least recently used chunk is evicted": "cache_policy",
+    f"Set eviction_policy to one of {', '.join(POLICIES.built_in)}": "cache_policy eviction_policy",
     "Set lookup_timeout and tier_timeout, in seconds": "lookup_timeout_ms blocking_timeout_secs",
     "Only whole chunks are saved; a smaller chunk_size saves more of a prompt": (
         "save_unfull_chunk discard_partial_chunks skip_last_n_tokens"
@@ -52,10 +61,10 @@ _UNSUPPORTED = {
 }
 # Values that ask for what happens anyway.
 _USUAL = {"remote_serde": "naive", "cache_policy": "lru", "discard_partial_chunks": "true"}
-_OFF = ("", "false", "0", "no", "off", "none", "null", "[]", "{}")
 
 # Ignoring one of these would turn a prefill/decode pair into two engines that both prefill.
 PREFILL_DECODE_SWITCHES = ("enable_pd", "enable_xpyd", "enable_nixl")
+_CONNECTOR_MODULE = "lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1"
 
 # Variables that LMCache or another part of this package reads, or that Kubernetes sets for a
 # service whose name starts with "lmcache".
@@ -71,36 +80,66 @@ _OTHER_LAUNCH_KEYS = (
 )
 
 
-def names() -> list[str]:
-    """The keys that a misspelt one may have been meant as."""
-    return [key for keys in _UNSUPPORTED.values() for key in keys.split() if "*" not in key]
+def refuse_prefill_decode(entries: Mapping[str, Entry]) -> None:
+    """Raises SettingsError, with the launch line to use, if LMCache's prefill/decode is on."""
+    for name in PREFILL_DECODE_SWITCHES:
+        if (entry := entries.get(name)) and _asks_for_something(entry):
+            role = entries.get("pd_role") or entries.get("nixl_role")
+            line = {
+                "kv_connector": "LMCacheAscendConnectorV1Dynamic",
+                "kv_role": Role.CONSUMER if role and role.value == "receiver" else Role.PRODUCER,
+                "kv_connector_module_path": _CONNECTOR_MODULE,
+                "kv_connector_extra_config": {"remote_url": "valkey://HOST:6379"},
+            }
+            raise SettingsError(
+                f"{entry.key} in {entry.source} is not supported: prefill and decode engines meet "
+                "in a remote tier, or through a transfer connector under MultiConnector. Remove "
+                "it, and launch the prefill engine as kv_producer and the decode engine as "
+                f"kv_consumer:\n--kv-transfer-config '{json.dumps(line, separators=(',', ':'))}'"
+            )
 
 
-def advice(name: str) -> str | None:
-    return next((text for text, keys in _UNSUPPORTED.items() if _is_among(name, keys)), None)
+def notes(entries: Mapping[str, Entry]) -> tuple[str, ...]:
+    """One line for each unsupported feature that is asked for, then one for each unknown key."""
+    by_advice: dict[str, list[Entry]] = {}
+    unknown: list[str] = []
+    for name, entry in entries.items():
+        advice = next((text for text, keys in _UNSUPPORTED.items() if _is_among(name, keys)), None)
+        if advice is None:
+            unknown += _note_on_unknown(entry)
+        elif _asks_for_something(entry):
+            by_advice.setdefault(advice, []).append(entry)
+    unsupported = [
+        f"Ignoring {', '.join(quoted(entry.key) for entry in group)} ({group[0].source}): "
+        f"not supported. {advice}."
+        for advice, group in by_advice.items()
+    ]
+    return (*unsupported, *unknown)
 
 
-def asks_for_something(name: str, value: object) -> bool:
-    word = str(value).strip().lower() if not isinstance(value, list | dict) or not value else "yes"
-    return word != _USUAL[name] if name in _USUAL else word not in _OFF
+def _note_on_unknown(entry: Entry) -> Iterator[str]:
+    is_variable = entry.source == ENVIRONMENT
+    # Without our prefix, a key on the launch line may be meant for anybody.
+    is_shared = entry.source == LAUNCH_LINE and not entry.key.startswith("lmcache")
+    others = _OTHER_VARIABLES if is_variable else _OTHER_LAUNCH_KEYS if is_shared else ""
+    if _is_among(entry.name, others):
+        return
+    names = [key for keys in _UNSUPPORTED.values() for key in keys.split() if "*" not in key]
+    names += [*FIELDS, "config_file"] if is_variable else FIELDS
+    close = difflib.get_close_matches(entry.name[:MAX_QUOTED], names, 1, 0.8 if is_shared else 0.7)
+    note = f"Ignoring {quoted(entry.key)} ({entry.source}): there is no such setting."
+    if close:
+        yield f"{note} Did you mean {variable(close[0]) if is_variable else close[0]}?"
+    elif not is_shared:
+        yield note
 
 
-def is_others_variable(name: str) -> bool:
-    return _is_among(name, _OTHER_VARIABLES)
-
-
-def is_others_launch_key(name: str) -> bool:
-    return _is_among(name, _OTHER_LAUNCH_KEYS)
-
-
-def prefill_decode_launch_line(is_decode: bool) -> str:
-    line = {
-        "kv_connector": "LMCacheAscendConnectorV1Dynamic",
-        "kv_role": "kv_consumer" if is_decode else "kv_producer",
-        "kv_connector_module_path": "lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1",
-        "kv_connector_extra_config": {"remote_url": "valkey://HOST:6379"},
-    }
-    return f"--kv-transfer-config '{json.dumps(line, separators=(',', ':'))}'"
+def _asks_for_something(entry: Entry) -> bool:
+    value = entry.value
+    word = "yes" if value and isinstance(value, list | dict) else str(value).strip().lower()
+    if entry.name in _USUAL:
+        return word != _USUAL[entry.name]
+    return is_true(word) and word not in ("none", "null", "[]", "{}")
 
 
 def _is_among(name: str, patterns: str) -> bool:

@@ -1,178 +1,134 @@
-"""Merges the sources. The launch line beats the environment, which beats the file."""
+"""Makes `Settings` from the launch line, which beats the environment, which beats the file."""
 
+import contextlib
 import dataclasses
-import difflib
 import os
-from collections.abc import Iterator, Mapping
+import typing
+from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+
 from lmcache_ascend.config import foreign, remote_url, sources
-from lmcache_ascend.config.secrets import redact
-from lmcache_ascend.config.settings import KNOWN, Settings, SettingsError
+from lmcache_ascend.config.classes import POLICIES
+from lmcache_ascend.config.secrets import quoted
+from lmcache_ascend.config.settings import FIELDS, MAY_HOLD_SECRETS, Settings, SettingsError
 from lmcache_ascend.config.sources import Entry
-from lmcache_ascend.config.values import OTHER_SCHEMES
+from lmcache_ascend.config.tiers import tier_specs
 
 _STAGING_GIB = 1.0
-_MAX_QUOTED = 80
 
 
 def load_settings(
     extra_config: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None
 ) -> Settings:
-    """Logs nothing, since every process of an engine calls it: see `Settings.notes`."""
-    environ = os.environ if environ is None else environ
-    entries = [
-        *sources.from_file(environ),
-        *sources.from_environment(environ),
-        *sources.from_launch_line(extra_config or {}),
-    ]
+    """Reads vLLM's `kv_connector_extra_config`, the `LMCACHE_*` variables and the YAML file.
+
+    Raises SettingsError for a wrong value. It logs nothing, since every process of an engine calls
+    it: one of them should log `Settings.notes`.
+    """
     given: dict[str, Any] = {}
     origins: dict[str, str] = {}
     others: dict[str, Entry] = {}
-    for entry in entries:
-        if entry.name not in KNOWN:
+    for entry in sources.read(extra_config or {}, os.environ if environ is None else environ):
+        if entry.name not in FIELDS or _is_anothers_policy(entry):
             others[entry.name] = entry
         elif not _is_blank(entry):
             given[entry.name] = _parse(entry)
             origins[entry.name] = entry.key if entry.source == sources.ENVIRONMENT else entry.source
-    _refuse_prefill_decode(others)
-    notes = [*_unsupported(others), *_unknown(others)]
-    settings = Settings(**given, sources=origins)
-    for check in (_check_pool, _check_disk, _check_remote, _check_tiers):
-        for note, changes in check(settings):
-            notes.append(note)
-            settings = dataclasses.replace(settings, **changes)
-    return dataclasses.replace(settings, notes=tuple(notes))
+    foreign.refuse_prefill_decode(others)
+    settings = _reconcile(Settings(**given, sources=origins, notes=foreign.notes(others)))
+    try:
+        POLICIES.path_of(settings.eviction_policy)
+        tier_specs(settings)
+    except ValueError as error:
+        raise SettingsError(f"{error}.") from None
+    return settings
+
+
+def _is_anothers_policy(entry: Entry) -> bool:
+    """OffloadingConnector has this key too, and a launch line may still hold its "arc"."""
+    if entry.name != "eviction_policy" or "ascend" in entry.key.lower():
+        return False
+    choice = str(entry.value or "").strip().lower()
+    return bool(choice) and "." not in choice and choice not in POLICIES.built_in
 
 
 def _is_blank(entry: Entry) -> bool:
-    if entry.value is None:
-        return not KNOWN[entry.name].kind.optional
+    if entry.value is None:  # a null switches an optional setting off
+        return FIELDS[entry.name].default is not None
     return isinstance(entry.value, str) and not entry.value.strip()
 
 
-def _parse(entry: Entry) -> Any:
-    kind, value = KNOWN[entry.name].kind, entry.value
-    is_word = isinstance(value, str | bool | None)
-    if kind.optional and is_word and str(value).strip().lower() in ("none", "null", "false"):
-        return None
-    try:
-        return kind.parse(value)
-    except ValueError:
-        pass  # raised outside the handler, so that no traceback shows a secret
+def _parse(entry: Entry) -> object:
+    value = entry.value
+    annotation: Any = FIELDS[entry.name].type
+    if FIELDS[entry.name].default is None:
+        is_word = isinstance(value, str | bool | None)
+        if is_word and str(value).strip().lower() in ("none", "null", "false"):
+            return None
+        annotation, _ = typing.get_args(annotation)  # without its `| None`
+    # pydantic's error quotes the value, which may be a secret, so it must not reach a traceback.
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return TypeAdapter(annotation).validate_python(value)
     if isinstance(value, Mapping | list | tuple):
         shown = "a mapping" if isinstance(value, Mapping) else "a list"
-    elif kind.secret:
+    elif entry.name in MAY_HOLD_SECRETS:
         scheme, separator, _ = str(value).partition("://")
-        shown = _quoted(f"{scheme}://***") if separator and scheme.isalnum() else "not valid"
+        shown = quoted(f"{scheme}://***") if separator and scheme.isalnum() else "not valid"
     else:
-        shown = _quoted(value)
-    raise SettingsError(f"{entry.key} in {entry.source} is {shown}. It must be {kind.allowed}.")
+        shown = quoted(value)
+    allowed = FieldInfo.from_annotation(annotation).description
+    raise SettingsError(f"{entry.key} in {entry.source} is {shown}. It must be {allowed}.")
 
 
-def _quoted(value: object) -> str:
-    text = redact(str(value))
-    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
+def _reconcile(settings: Settings) -> Settings:
+    """Adds a note for settings that do not go together, and changes those that cannot be used."""
 
+    def note(text: str, **changes: Any) -> None:
+        nonlocal settings
+        settings = dataclasses.replace(settings, notes=(*settings.notes, text), **changes)
 
-def _refuse_prefill_decode(others: Mapping[str, Entry]) -> None:
-    for name in foreign.PREFILL_DECODE_SWITCHES:
-        entry = others.get(name)
-        if entry and foreign.asks_for_something(name, entry.value):
-            role = others.get("pd_role") or others.get("nixl_role")
-            line = foreign.prefill_decode_launch_line(bool(role and role.value == "receiver"))
-            raise SettingsError(
-                f"{entry.key} in {entry.source} is not supported: prefill and decode engines meet "
-                "in a remote tier, or through a transfer connector under MultiConnector. Remove "
-                "it, and launch the prefill engine as kv_producer and the decode engine as "
-                f"kv_consumer:\n{line}"
-            )
-
-
-def _unsupported(others: Mapping[str, Entry]) -> Iterator[str]:
-    """One line for each feature, however many of its keys are set."""
-    by_advice: dict[str, list[Entry]] = {}
-    for name, entry in others.items():
-        if (advice := foreign.advice(name)) and foreign.asks_for_something(name, entry.value):
-            by_advice.setdefault(advice, []).append(entry)
-    for advice, entries in by_advice.items():
-        keys = ", ".join(_quoted(entry.key) for entry in entries)
-        yield f"Ignoring {keys} ({entries[0].source}): not supported. {advice}."
-
-
-def _unknown(others: Mapping[str, Entry]) -> Iterator[str]:
-    for name, entry in others.items():
-        is_variable = entry.source == sources.ENVIRONMENT
-        # Without our prefix, a key on the launch line may be meant for anybody.
-        is_shared = entry.source == sources.LAUNCH_LINE and not entry.key.startswith("lmcache")
-        if (
-            foreign.advice(name)
-            or (is_variable and foreign.is_others_variable(name))
-            or (is_shared and foreign.is_others_launch_key(name))
-        ):
-            continue
-        candidates = [*KNOWN, *foreign.names(), *(["config_file"] if is_variable else [])]
-        close = difflib.get_close_matches(
-            name[:_MAX_QUOTED], candidates, 1, 0.8 if is_shared else 0.7
-        )
-        note = f"Ignoring {_quoted(entry.key)} ({entry.source}): there is no such setting."
-        if close and is_variable:
-            meant = KNOWN[close[0]].variable if close[0] in KNOWN else f"LMCACHE_{close[0].upper()}"
-            yield f"{note} Did you mean {meant}?"
-        elif close:
-            yield f"{note} Did you mean {close[0]}?"
-        elif not is_shared:
-            yield note
-
-
-# Each check gives notes on settings that do not go together, with the values to use instead.
-Findings = Iterator[tuple[str, dict[str, Any]]]
-
-
-def _check_pool(settings: Settings) -> Findings:
     if settings.max_local_cpu_size == 0:
-        note = (
+        note(
             f"max_local_cpu_size is 0, so nothing is kept in host memory, and {_STAGING_GIB:g} GiB "
-            "per worker is used to stage chunks for lower tiers."
+            "per worker is used to stage chunks for lower tiers.",
+            max_local_cpu_size=_STAGING_GIB,
+            local_cpu=False,
         )
-        yield note, {"max_local_cpu_size": _STAGING_GIB, "local_cpu": False}
 
+    disk, has_more, _ = (settings.local_disk or "").partition(",")
+    if settings.max_local_disk_size and not disk:
+        note("max_local_disk_size has no effect until local_disk names a directory.")
+    elif disk and not settings.max_local_disk_size:
+        note("local_disk is not used until max_local_disk_size is above 0.", local_disk=None)
+    elif has_more:
+        text = f"Only the first directory of local_disk is used, {disk}. Stripe disks to use more."
+        note(text, local_disk=disk)
 
-def _check_disk(settings: Settings) -> Findings:
-    if settings.local_disk is None:
-        if settings.max_local_disk_size:
-            yield "max_local_disk_size has no effect until local_disk names a directory.", {}
-    elif not settings.max_local_disk_size:
-        yield "local_disk is not used until max_local_disk_size is above 0.", {"local_disk": None}
-    elif "," in settings.local_disk:
-        first = settings.local_disk.partition(",")[0]
-        note = f"Only the first directory of local_disk is used, {first}. Stripe disks to use more."
-        yield note, {"local_disk": first}
-
-
-def _check_remote(settings: Settings) -> Findings:
     scheme = (settings.remote_url or "").partition("://")[0]
-    if scheme in OTHER_SCHEMES:
+    if scheme in remote_url.UNSUPPORTED_SCHEMES:
         instead = "local_disk" if scheme == "fs" else "valkey://, redis://, s3:// or l2_adapters"
         source = settings.sources["remote_url"]
-        note = f"Ignoring remote_url ({source}): {scheme}:// is not supported. Use {instead}."
-        yield note, {"remote_url": None}
-    elif settings.remote_url:
-        try:
-            _, unused = remote_url.translate(settings.remote_url, settings.extra_config)
-        except remote_url.BadOption as error:
-            given = [key for key in ("remote_url", "extra_config") if key in settings.sources]
-            where = " or ".join(f"{key} ({settings.sources[key]})" for key in given)
-            raise SettingsError(f"In {where}, {error}.") from None
-        if unused:
-            yield f"The remote tier ignores these options: {', '.join(map(_quoted, unused))}.", {}
-    if settings.extra_config and (not settings.remote_url or scheme in OTHER_SCHEMES):
-        keys = ", ".join(map(_quoted, settings.extra_config))
-        yield f"Ignoring {keys} in extra_config, which only holds options for remote_url.", {}
+        text = f"Ignoring remote_url ({source}): {scheme}:// is not supported. Use {instead}."
+        note(text, remote_url=None)
+    if settings.remote_url:
+        if unused := _unused_remote_options(settings.remote_url, settings):
+            note(f"The remote tier ignores these options: {', '.join(map(quoted, unused))}.")
+    elif settings.extra_config:
+        keys = ", ".join(map(quoted, settings.extra_config))
+        note(f"Ignoring {keys} in extra_config, which only holds options for remote_url.")
+
+    if not (settings.local_cpu or settings.has_lower_tier):
+        note("local_cpu is off and there is no lower tier, so nothing will be cached.")
+    return settings
 
 
-def _check_tiers(settings: Settings) -> Findings:
-    if not (
-        settings.local_cpu or settings.local_disk or settings.remote_url or settings.l2_adapters
-    ):
-        yield "local_cpu is off and there is no lower tier, so nothing will be cached.", {}
+def _unused_remote_options(url: str, settings: Settings) -> list[str]:
+    try:
+        return remote_url.translate(url, settings.extra_config)[1]
+    except remote_url.BadOption as error:
+        given = [key for key in ("remote_url", "extra_config") if key in settings.sources]
+        where = " or ".join(f"{key} ({settings.sources[key]})" for key in given)
+        raise SettingsError(f"In {where}, {error}.") from None

@@ -6,17 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
+from pydantic import TypeAdapter
+
 Spec = Mapping[str, Any]
 
+# LMCache has these too. They are accepted, and then left out with a note.
+UNSUPPORTED_SCHEMES = (
+    *("lm", "fs", "resp", "redis-sentinel", "infinistore", "blackhole", "audit", "mock", "eic"),
+    *("external", "plugin", "hf", "hf3fs", "azure", "bigtable", "sagemaker-hyperpod", "unix"),
+)
 _DEFAULT_TTL_SECONDS = 86400
 
 
 class BadOption(Exception):
-    """The message quotes no value, since it might be a secret in the wrong place."""
+    """An option is wrong. The message quotes no value, which might be a misplaced secret."""
 
 
 class _Options:
-    """Each is taken once, so that those left over can be named."""
+    """Reading an option removes it, so that `left` ends up with the options that nothing uses."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.left = {key: value for key, value in values.items() if value not in (None, "")}
@@ -33,14 +40,32 @@ class _Options:
             raise BadOption(f"{keys[0]} must be a number") from None
 
     def flag(self, key: str, default: bool = False) -> bool:
-        text = self.text(key).lower()
-        if text not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
-            raise BadOption(f"{key} must be true or false")
-        return text in ("1", "true", "yes", "on") if text else default
+        text = self.text(key)
+        try:
+            return TypeAdapter(bool).validate_python(text) if text else default
+        except ValueError:
+            raise BadOption(f"{key} must be true or false") from None
+
+
+def normalise(url: str) -> str:
+    """Returns the URL with its scheme in lower case. Raises ValueError unless it has FORM."""
+    scheme, separator, rest = url.partition("://")
+    url = f"{scheme.lower()}://{rest}"
+    if separator and scheme.lower() in UNSUPPORTED_SCHEMES:
+        return url
+    parts = urlsplit(url)
+    # A password with a bare "/", "?" or "#" would be taken for the host, and be logged as one.
+    if parts.scheme not in _SCHEMES or "@" in "".join(parts[2:]):
+        raise ValueError("not a remote tier's URL")
+    for node in parts.netloc.rpartition("@")[2].split(","):
+        address = urlsplit(f"//{node}")
+        if not address.hostname or " " in node or address.port == 0:
+            raise ValueError("not a host and a port")
+    return url
 
 
 def translate(url: str, extra_config: Mapping[str, Any] | None) -> tuple[Spec, list[str]]:
-    """The spec, and the options that it ignores. The URL's query holds options too, and wins."""
+    """Returns the spec and the unused options' names. The URL's query beats `extra_config`."""
     try:
         parts = urlsplit(url)
         options = _Options({**(extra_config or {}), **dict(parse_qsl(parts.query))})
@@ -116,3 +141,7 @@ _SCHEMES = {
     "s3": _s3,
     "mooncakestore": _mooncake,
 }
+FORM = (
+    f"scheme://[user:password@]host[:port], with the scheme one of {', '.join(_SCHEMES)}, "
+    "and any / ? # @ in the password percent-encoded"
+)

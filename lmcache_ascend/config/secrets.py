@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+MAX_QUOTED = 80
 _SECRET_KEY = re.compile(r"pass|secret|token|credential|key(_id)?$|_key|connection_string", re.I)
 
 
@@ -17,8 +17,14 @@ def redact(text: str) -> str:
     return f"{scheme}{separator}{at and '***@'}{place}{query and '?***'}"
 
 
-def hide_secrets(text: str, *options: Any) -> str:
-    """For other libraries' errors, which may quote the options that they were given."""
+def quoted(value: object) -> str:
+    """A user's key or value for a message: redacted, cut short and on one line."""
+    text = redact(str(value))
+    return repr(text if len(text) <= MAX_QUOTED else f"{text[:MAX_QUOTED]}...")
+
+
+def hide_secrets(text: str, *options: object) -> str:
+    """Hides URLs' credentials and the secrets among `options` in another library's error text."""
     text = re.sub(r"\b[\w+-]+://[^\s'\"]+", lambda url: redact(url[0]), text)
     for secret in sorted(_secrets(list(options)), key=len, reverse=True):
         # Blanking a letter or two inside every word would only spell them out.
@@ -27,7 +33,7 @@ def hide_secrets(text: str, *options: Any) -> str:
     return re.sub(r"[^/\s]*:[^/\s]*@", "***@", text)
 
 
-def _secrets(value: Any, key: str = "") -> Iterator[str]:
+def _secrets(value: object, key: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets(item, str(name))

@@ -1,69 +1,106 @@
-"""The settings, each with its default and the kind of value that it takes."""
+"""The settings, with their types and defaults. docs/settings.md says what each one does."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
 
 from lmcache_ascend.config import values
-from lmcache_ascend.config.values import Kind
+from lmcache_ascend.config.secrets import redact
+
+# LMCache has these settings too, so their variables are LMCACHE_*. The rest are LMCACHE_ASCEND_*.
+_SHARED_WITH_LMCACHE = (
+    *("chunk_size", "max_local_cpu_size", "local_cpu", "local_disk", "max_local_disk_size"),
+    *("remote_url", "extra_config", "save_decode_cache", "force_skip_save", "min_retrieve_tokens"),
+)
+_POSITIONAL = (
+    *_SHARED_WITH_LMCACHE,
+    *("l2_adapters", "store", "store_dir", "lookup_timeout", "tier_timeout", "consumer_saves"),
+    *("blocking_loads", "route", "copier", "weights_id", "strict", "notes", "sources"),
+)
+MAY_HOLD_SECRETS = ("remote_url", "extra_config", "l2_adapters", "tiers")
 
 
 class SettingsError(ValueError):
     """A setting is wrong. The only error of ours that may stop start-up."""
 
 
-def _lmcache(default: Any, kind: Kind) -> Any:
-    return field(default=default, metadata={"kind": kind, "prefix": "LMCACHE_"})
+@dataclass(frozen=True, repr=False)
+class EngineSettings:
+    """What the connector reads in an engine's scheduler and workers."""
 
-
-def _own(default: Any, kind: Kind) -> Any:
-    return field(default=default, metadata={"kind": kind, "prefix": "LMCACHE_ASCEND_"})
+    chunk_size: values.ChunkTokens = 256
+    save_decode_cache: values.Flag = True
+    force_skip_save: values.Flag = False
+    min_retrieve_tokens: values.Tokens = 0
+    consumer_saves: values.Flag = False
+    prefill_only: values.Flag = False  # a promise that this producer never decodes
+    blocking_loads: values.Flag = False  # load inside the step, not in the background
+    route: values.RouteName = "auto"
+    copier: values.CopierName = "auto"
+    weights_id: values.Text | None = None
+    strict: values.Flag = False  # a bug of ours raises, where it would switch caching off
 
 
 @dataclass(frozen=True, repr=False)
-class Settings:
-    chunk_size: int = _lmcache(256, values.tokens(minimum=1))
-    max_local_cpu_size: float = _lmcache(5.0, values.GIB)  # per worker
-    local_cpu: bool = _lmcache(True, values.FLAG)
-    local_disk: str | None = _lmcache(None, values.DIRECTORIES)
-    max_local_disk_size: float = _lmcache(0.0, values.GIB)  # for the whole directory
-    remote_url: str | None = _lmcache(None, values.URL)
-    extra_config: Mapping[str, Any] | None = _lmcache(None, values.OPTIONS)  # of the remote tier
-    save_decode_cache: bool = _lmcache(True, values.FLAG)
-    force_skip_save: bool = _lmcache(False, values.FLAG)
-    min_retrieve_tokens: int = _lmcache(0, values.tokens(minimum=0))
-    l2_adapters: tuple[Mapping[str, Any], ...] = _own((), values.ADAPTERS)  # LMCache's own specs
-    store: str = _own("default", values.NAME)
-    store_dir: str | None = _own(None, values.DIRECTORY)  # holds one socket directory per name
-    lookup_timeout: float = _own(1.0, values.SECONDS)  # a request's wait for the host store
-    tier_timeout: float = _own(2.0, values.SECONDS)  # its further wait for lower tiers
-    consumer_saves: bool = _own(False, values.FLAG)
-    blocking_loads: bool = _own(False, values.FLAG)  # inside the step, not in the background
-    route: str = _own("auto", values.one_of("auto", "direct", "staged", "bounce"))
-    copier: str = _own("auto", values.one_of("auto", "kernel", "torch"))
-    weights_id: str | None = _own(None, values.TEXT)
-    strict: bool = _own(False, values.FLAG)  # a bug of ours raises, and does not stop caching
+class StoreSettings:
+    """Where a host store is, and how it runs. An engine needs them to find or start one."""
+
+    store: values.Name = "default"
+    store_dir: values.Directory | None = None  # holds one socket directory per store name
+    max_local_cpu_size: values.PoolGib = 5.0  # per worker
+    local_cpu: values.Flag = True
+    eviction_policy: values.ClassName = "auto"  # a name, or a class by its module path
+    local_disk: values.Directories | None = None
+    max_local_disk_size: values.Gib = 0.0  # for the whole directory
+    remote_url: values.Url | None = None
+    extra_config: values.Options | None = None  # the options of remote_url
+    l2_adapters: values.Specs = ()  # more tiers, as LMCache's own adapter specs
+    tiers: values.TierSpecs = ()  # more tiers, each by name or module path
+    lookup_timeout: values.Seconds = 1.0  # a request's wait for the host store
+    tier_timeout: values.Seconds = 2.0  # its further wait for lower tiers
+
+    @property
+    def has_lower_tier(self) -> bool:
+        return bool(self.local_disk or self.remote_url or self.l2_adapters or self.tiers)
+
+    def pool_bytes(self, workers: int) -> int | None:
+        """The pool that these settings ask for, or None if the store is to choose its size."""
+        gib = self.max_local_cpu_size
+        return None if gib == "auto" else int(gib * workers * 2**30)
+
+    def shown(self) -> dict[str, object]:
+        """Every setting as it may be printed: without secrets."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare} | {
+            "remote_url": self.remote_url and redact(self.remote_url),
+            "extra_config": self.extra_config and dict.fromkeys(self.extra_config, "***"),
+            "l2_adapters": [spec.get("type") for spec in self.l2_adapters],
+            "tiers": [spec.get("type") for spec in self.tiers],
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class _PositionalOrder:
+    """Fixes the released order of `Settings(...)`: a dataclass puts its last base's names first."""
+
+    __annotations__ = dict.fromkeys(_POSITIONAL, object)
+
+
+@dataclass(frozen=True, repr=False)
+class Settings(StoreSettings, EngineSettings, _PositionalOrder):
+    """Both records, as `load_settings` returns them. Code takes the one that it needs."""
 
     # What the operator should be told once, a line each, and where each given value came from.
     notes: tuple[str, ...] = field(default=(), compare=False)
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-    def shown(self) -> dict[str, Any]:
-        """Every setting as it may be printed: without secrets."""
-        return {name: known.kind.show(getattr(self, name)) for name, known in KNOWN.items()}
 
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.shown().items())
         return f"Settings({listed})"
 
 
-class Known(NamedTuple):
-    kind: Kind
-    variable: str
+FIELDS = {each.name: each for each in fields(Settings) if each.compare}  # what a user can set
 
 
-KNOWN = {
-    each.name: Known(each.metadata["kind"], each.metadata["prefix"] + each.name.upper())
-    for each in fields(Settings)
-    if each.metadata
-}
+def variable(name: str) -> str:
+    """The environment variable of a setting, or of a key that only LMCache has."""
+    is_ours = name in FIELDS and name not in _SHARED_WITH_LMCACHE
+    return f"LMCACHE_{'ASCEND_' if is_ours else ''}{name.upper()}"

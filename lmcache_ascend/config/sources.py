@@ -1,6 +1,6 @@
-"""The three places that settings come from, each read into one list of entries."""
+"""Reads the YAML file, the environment and the launch line into entries, with no value parsed."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -17,19 +17,15 @@ ENVIRONMENT = "the environment"
 MAX_FILE_BYTES = 64 << 10
 MAX_ALIASES = 16  # each can double the work of reading a file
 
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
 
 class Entry(NamedTuple):
     key: str  # as it was written
-    value: Any
+    value: object
     source: str
 
     @property
     def name(self) -> str:
+        """The key in lower case, without any prefix of LMCache's or ours."""
         key = re.sub(r"[-\s]", "_", self.key.strip().lower())
         return re.sub(r"^(lmcache[._])?(ascend[._])?", "", key)
 
@@ -44,7 +40,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def from_launch_line(extra_config: Mapping[str, Any]) -> Iterator[Entry]:
+def read(extra_config: Mapping[str, object], environ: Mapping[str, str]) -> Iterator[Entry]:
+    """Yields the weakest source's entries first. Raises SettingsError for a bad file."""
+    name = _unquoted(environ.get(FILE_VARIABLE, "")).removeprefix("file://")
+    if name not in ("", os.devnull):
+        yield from _from_file(os.path.expanduser(name))
+    for key in sorted(environ):
+        if key.startswith("LMCACHE_"):
+            yield Entry(key, _unquoted(environ[key]), ENVIRONMENT)
     for key, value in extra_config.items():
         if key == "lmcache" and isinstance(value, Mapping):  # vLLM's dotted options nest them
             yield from (Entry(f"lmcache.{k}", v, LAUNCH_LINE) for k, v in value.items())
@@ -52,17 +55,7 @@ def from_launch_line(extra_config: Mapping[str, Any]) -> Iterator[Entry]:
             yield Entry(str(key), value, LAUNCH_LINE)
 
 
-def from_environment(environ: Mapping[str, str]) -> Iterator[Entry]:
-    for key in sorted(environ):
-        if key.startswith("LMCACHE_"):
-            yield Entry(key, _unquoted(environ[key]), ENVIRONMENT)
-
-
-def from_file(environ: Mapping[str, str]) -> list[Entry]:
-    name = _unquoted(environ.get(FILE_VARIABLE, "")).removeprefix("file://")
-    if name in ("", os.devnull):
-        return []
-    path = os.path.expanduser(name)
+def _from_file(path: str) -> list[Entry]:
     try:
         text = _read(path)
         try:
@@ -77,8 +70,8 @@ def from_file(environ: Mapping[str, str]) -> list[Entry]:
         is_unfinished = isinstance(error, yaml.scanner.ScannerError) and error.context_mark
         mark = error.context_mark if is_unfinished else error.problem_mark
         problem = f"line {mark.line + 1 if mark else 1} is not valid YAML: {reason}"
-    except yaml.YAMLError:
-        problem = "it holds control characters, so is not text"
+    except yaml.reader.ReaderError as error:
+        problem = f"position {error.position} is not text. Save the file as UTF-8"
     except ValueError as error:
         problem = str(error)
     raise SettingsError(f"{FILE_VARIABLE} is {path!r}, but {problem}.")
@@ -98,14 +91,13 @@ def _read(path: str) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 10} KiB")
-    marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks))
-    # Comments may be in any encoding. A value that is not UTF-8 is refused when it is parsed.
-    text = data.decode(next(marked, "utf-8-sig"), errors="replace")
-    return text.replace("\u00a0", " ")  # what a web page leaves of its spaces
+    # Comments may be in any encoding, such as GBK. A value with undecodable bytes is refused later.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return text.replace("\u00a0", " ")  # text copied from a web page has no-break spaces
 
 
 def _entries(text: str, path: str) -> list[Entry]:
-    _check_shape(text)
+    _check_limits(text)
     loader = _Loader(text)
     entries = []
     while loader.check_node():
@@ -124,7 +116,7 @@ def _entries(text: str, path: str) -> list[Entry]:
     return entries
 
 
-def _value(loader: yaml.SafeLoader, node: yaml.Node, line: int) -> Any:
+def _value(loader: yaml.SafeLoader, node: yaml.Node, line: int) -> object:
     if isinstance(node, yaml.ScalarNode):
         # As written: YAML would read 010 as eight, and the name 1.10 as 1.1.
         return None if node.tag.endswith(":null") else node.value
@@ -134,7 +126,7 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node, line: int) -> Any:
         raise ValueError(f"a value under line {line} needs quotes") from None
 
 
-def _check_shape(text: str) -> None:
+def _check_limits(text: str) -> None:
     depth = aliases = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)

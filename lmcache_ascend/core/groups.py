@@ -1,4 +1,4 @@
-"""What each KV cache group needs in order to resume a request, and how chunks cut it up."""
+"""What each KV cache group needs in order to resume a request, and how it divides into objects."""
 
 import enum
 import math
@@ -31,7 +31,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ObjectExtent:
     """Which of a group's blocks make up its object for each chunk."""
 
     blocks_per_chunk: int
@@ -41,16 +41,16 @@ class Cut:
         """The block table positions in the object of the chunk with this index."""
         end = (chunk + 1) * self.blocks_per_chunk
         count = self.blocks_per_chunk if self.tail_blocks is None else self.tail_blocks
-        return range(max(0, end - count), end)
+        return range(end - count if end > count else 0, end)
 
 
 @dataclass(frozen=True)
 class Chunking:
-    """The chunk length, and a cut for each group that is stored, by vLLM's group index."""
+    """The chunk length, and an extent for each group that is stored, by vLLM's group index."""
 
     tokens: int
     groups: tuple[Group, ...]
-    cuts: dict[int, Cut]
+    extents: dict[int, ObjectExtent]
 
     @classmethod
     def of(cls, groups: Sequence[Group], wanted_tokens: int) -> "Chunking":
@@ -61,19 +61,23 @@ class Chunking:
         if any(group.retention is Retention.SNAPSHOT for group in groups):
             # vLLM chooses where snapshots fall, and a longer chunk would step over them.
             tokens = boundary
-        cuts = {i: Cut(tokens // g.span, g.tail_blocks) for i, g in stored.items()}
-        return cls(tokens, tuple(groups), cuts)
+        extents = {i: ObjectExtent(tokens // g.span, g.tail_blocks) for i, g in stored.items()}
+        return cls(tokens, tuple(groups), extents)
 
     @cached_property
     def boundary(self) -> int:
         """Every stored group has a block boundary at each multiple of this many tokens."""
-        return math.lcm(*(self.groups[i].span for i in self.cuts))
+        return math.lcm(*(self.groups[i].span for i in self.extents))
+
+    @cached_property
+    def has_snapshots(self) -> bool:
+        return any(group.retention is Retention.SNAPSHOT for group in self.groups)
 
     @cached_property
     def tail_groups(self) -> tuple[int, ...]:
         """The groups that store an object for each resume point, not for each chunk."""
-        return tuple(i for i, cut in self.cuts.items() if cut.tail_blocks is not None)
+        return tuple(i for i, extent in self.extents.items() if extent.tail_blocks is not None)
 
     @cached_property
     def full_groups(self) -> tuple[int, ...]:
-        return tuple(i for i, cut in self.cuts.items() if cut.tail_blocks is None)
+        return tuple(i for i, extent in self.extents.items() if extent.tail_blocks is None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 KEY_FORMAT = 1
 
 
-class Item(NamedTuple):
+class EmbeddedItem(NamedTuple):
     """Content that token ids do not tell, such as an image, and the positions that it fills."""
 
     offset: int
@@ -23,7 +23,7 @@ class Inputs:
     """What a request's KV depends on besides its tokens."""
 
     head: bytes = b""  # bears on every position: salt, adapter, tags
-    items: tuple[Item, ...] = ()
+    items: tuple[EmbeddedItem, ...] = ()
     limit: int | None = None  # content is unknown from this position on, so is never cached
 
 

@@ -1,60 +1,68 @@
 """The life of every request, as a state machine: events in, actions out.
 
-    match      asks for a lease, and offers what it holds once `found` has brought the answer
-    allocated  turns the offer into a load, or gives the lease back
-    admitted   the request runs; its `Saver` starts from a fresh block table
-    advance    a later step of it
-    finish     gives back a lease that no load has taken
+    track      the request is new
+    ask        the scheduler wants to know of a hit    -> StartLookup or DeviceHit; see `offer`
+    found      the stores have answered
+    allocated  the request has blocks                  -> Load or CancelLookup, and TokenCounts
+    admitted   the request runs, on fresh block tables
+    reuse      blocks get new owners in this step
+    advance    a step is scheduled                     -> Save
+    leaving    the request is about to leave           -> Save
+    finish     the request has left                    -> CancelLookup
 
-A preempted request starts again at `match`. Any event may be skipped, repeated or name an unknown
-request. A lease belongs to the tracker until it is handed to the workers in a `Load`.
+A preempted request starts again at `ask`. Any event may be skipped, repeated or name an unknown
+request. A lease belongs to the tracker until a `Load` hands it to the workers.
+
+A request's tokens, as half-open ranges:
+
+    0 ...... local_tokens ...... + loaded_tokens ...... len(tokens)
+      the device's own hit    loaded from the lease    computed
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import groupby
 
+from lmcache_ascend.core.actions import (
+    Action,
+    CancelLookup,
+    DeviceHit,
+    LookupResult,
+    StartLookup,
+    TokenCounts,
+    TrackedRequest,
+)
 from lmcache_ascend.core.groups import Chunking
-from lmcache_ascend.core.keys import KeyChain
+from lmcache_ascend.core.labels import MissReason
+from lmcache_ascend.core.resume_points import inner_points
 from lmcache_ascend.core.saving import Saver
-from lmcache_ascend.core.transfers import BlockTables, Hit, Load, Save, parts_of
+from lmcache_ascend.core.transfers import BlockTables, Load, Save, blocks_after, objects_to_load
 
-# An offer that the scheduler has stopped asking about should not pin the pool for ever.
+# An offer is cancelled when the scheduler has not asked about it for this long, since its lease
+# pins host memory.
 OFFER_SECONDS = 10.0
 
-
-class Ask(NamedTuple):
-    lease: int
-    first_chunk: int
-    keys: list[bytes]
-    expected: bool
-
-
-class GiveBack(NamedTuple):
-    lease: int
-
-
-@dataclass(slots=True)
-class Subject:
-    """What the tracker must know of a request. `tokens` grows as tokens are confirmed."""
-
-    tokens: Sequence[int]
-    chain: KeyChain
-    saves: bool = True
-    hit_limit: int | None = None  # a hit may cover no more tokens than this
-    expected: bool = False  # another engine has just computed this prompt
+_UNANSWERED = LookupResult(None, 0, miss_reason=MissReason.DEADLINE)
 
 
 @dataclass(slots=True)
 class _Lookup:
     lease: int | None  # None if the stores were not asked
     first_chunk: int
-    hit: Hit | None  # None until answered
+    result: LookupResult | None = None
+    loaded_tokens: int | None = None  # None until blocks are allocated
+
+
+@dataclass(slots=True)
+class _State:
+    request: TrackedRequest
+    # These three are from the last `ask`.
     local_tokens: int = 0
     asked_at: float = 0.0
-    asked_in_step: int = 0
-    loaded_tokens: int | None = None  # None until blocks are allocated
+    asked_in_step: int | None = None
+    was_looked_up: bool = False
+    lookup: _Lookup | None = None  # while the request waits to be admitted
+    saver: Saver | None = None  # while it runs
 
 
 class Tracker:
@@ -62,194 +70,288 @@ class Tracker:
         self._chunking = chunking
         self._step = 0
         self._next_lease = first_lease
-        self._subjects: dict[str, Subject] = {}
-        self._lookups: dict[str, _Lookup] = {}  # of requests that wait to be admitted
-        self._leases: dict[int, str] = {}  # those still ours, with their request ids
-        self._savers: dict[str, Saver] = {}
-        # The actions, for the caller to take away.
-        self.errands: list[Ask | GiveBack] = []
-        self.loads: list[Load] = []
-        self.saves: list[tuple[str, Save]] = []
-        self.counts: Counter[tuple[str, str]] = Counter()
+        self._states: dict[str, _State] = {}
+        self._leases: dict[int, _State] = {}  # those that are still the tracker's, oldest first
+
+    # Queries. They change nothing.
 
     def __len__(self) -> int:
-        return len(self._subjects)
+        return len(self._states)
 
     @property
     def first_open_lease(self) -> int:
         """No earlier lease will become a load from now on."""
         return next(iter(self._leases), self._next_lease)
 
-    def track(self, request_id: str, subject: Subject) -> None:
-        self.finish(request_id)
-        self._subjects[request_id] = subject
-
-    def match(self, request_id: str, local_tokens: int, now: float) -> int | None:
-        """Tokens that can be loaded after the device's own, or None while the stores are asked."""
-        if request_id not in self._subjects:
+    def offer(self, request_id: str) -> int | None:
+        """Tokens that can be loaded after the device's own, or None until the stores answer."""
+        state = self._states.get(request_id)
+        if state is None:
             return 0
-        first_chunk = local_tokens // self._chunking.tokens
-        lookup = self._lookups.get(request_id)
-        if lookup is not None and lookup.loaded_tokens:
-            # Back without having run: its load failed. Trying again might never end.
-            self._subjects[request_id].hit_limit = 0
-        if lookup is None or first_chunk < lookup.first_chunk or lookup.loaded_tokens is not None:
-            lookup = self._look_up(request_id, first_chunk)
-        lookup.local_tokens, lookup.asked_at, lookup.asked_in_step = local_tokens, now, self._step
-        if lookup.hit is None:
+        if state.lookup is None or state.lookup.result is None:
             return None
-        if local_tokens % self._chunking.boundary:
+        if state.local_tokens % self._chunking.boundary:
             return 0  # the device's hit ends inside a block, which other requests share
-        return max(0, lookup.hit.end_chunk * self._chunking.tokens - local_tokens)
+        return max(0, state.lookup.result.end_chunk * self._chunking.tokens - state.local_tokens)
 
-    def found(self, lease: int, hit: Hit) -> None:
-        request_id = self._leases.get(lease)
-        if request_id is not None:
-            lookup = self._lookups[request_id]
-            lookup.hit = hit
-            if hit.end_chunk <= lookup.first_chunk:
-                del self._leases[lease]
+    def offered_keys(self, request_id: str) -> list[bytes]:
+        """The keys of the chunks that `offer` would load."""
+        tokens, size = self.offer(request_id), self._chunking.tokens
+        if not tokens:
+            return []
+        state = self._states[request_id]
+        start, request = state.local_tokens, state.request
+        return request.chain.keys(request.tokens, start // size, (start + tokens) // size)
 
-    def hit(self, request_id: str) -> Hit | None:
-        lookup = self._lookups.get(request_id)
-        return None if lookup is None else lookup.hit
+    def local_tokens(self, request_id: str) -> int | None:
+        """The device's own hit, or None unless the request was asked about in this step."""
+        state = self._states.get(request_id)
+        return state.local_tokens if state and state.asked_in_step == self._step else None
 
-    def allocated(self, request_id: str, tables: BlockTables, external_tokens: int) -> None:
-        """vLLM has given the request blocks, and counts on us for that many tokens."""
-        lookup = self._lookups.get(request_id)
-        if lookup is not None and lookup.loaded_tokens is None:
-            self._settle(request_id, lookup, tables, external_tokens)
-        elif external_tokens and (lookup is None or lookup.loaded_tokens != external_tokens):
-            # We promised nothing, but vLLM waits for this load, so it must be seen to fail.
-            self.loads.append(Load(request_id, -1, {}, []))
+    def wanted_states(self, request_id: str) -> list[int]:
+        """The token counts at which the waiting request's prefill should leave a recurrent state.
 
-    def admitted(self, request_id: str, tables: BlockTables, computed_tokens: int) -> None:
+        One is where the prompt parts from the stored prefixes, since later prompts may do so too.
+        """
+        state = self._states.get(request_id)
+        result = state and state.lookup and state.lookup.result
+        if not (state and result and state.request.saves):
+            return []
+        points = result.known_chunk, *inner_points(self._max_end_chunk(state.request))
+        return [point * self._chunking.tokens for point in points]
+
+    def saved_keys(self, request_id: str) -> list[bytes]:
+        """The keys of the request's chunks so far, or none if it is not being saved."""
+        state = self._states.get(request_id)
+        return state.saver.saved_keys() if state and state.saver else []
+
+    def hit_tokens(self, request_id: str, tokens: int) -> dict[str, int]:
+        """How a load of this many tokens divides between the media that held them."""
+        state = self._states.get(request_id)
+        return self._hit_tokens(state, state.lookup, tokens) if state and state.lookup else {}
+
+    # Events.
+
+    def track(self, request_id: str, request: TrackedRequest) -> list[Action]:
+        """Replaces any earlier request with this id."""
+        actions = self.finish(request_id)
+        self._states[request_id] = _State(request)
+        return actions
+
+    def ask(self, request_id: str, local_tokens: int, now: float) -> list[Action]:
+        """Starts a lookup, unless the request's last one still covers all that the device lacks."""
+        state = self._states.get(request_id)
+        if state is None:
+            return []
+        state.local_tokens, state.asked_at, state.asked_in_step = local_tokens, now, self._step
+        first_chunk, lookup = local_tokens // self._chunking.tokens, state.lookup
+        if lookup and lookup.loaded_tokens is None and lookup.first_chunk <= first_chunk:
+            return []
+        if lookup and lookup.loaded_tokens:
+            # The request is back without having run, so its load failed. It gets no further hit,
+            # since that load might fail as well, for ever.
+            state.request.hit_limit = 0
+        return self._look_up(state, first_chunk)
+
+    def found(self, result: LookupResult) -> None:
+        """Ignores the answer to a lookup that has been cancelled."""
+        if result.lease in self._leases and (lookup := self._leases[result.lease].lookup):
+            lookup.result = result
+            if result.end_chunk <= lookup.first_chunk:
+                del self._leases[result.lease]
+
+    def allocated(self, request_id: str, tables: BlockTables, external_tokens: int) -> list[Action]:
+        """vLLM has given the request blocks, and waits for `external_tokens` to be loaded."""
+        state = self._states.get(request_id)
+        lookup = state and state.lookup
+        if state and lookup and lookup.loaded_tokens is None:
+            return self._settle(request_id, state, lookup, tables, external_tokens)
+        if external_tokens and not (lookup and lookup.loaded_tokens == external_tokens):
+            # Nothing was offered, but vLLM waits for this load, so the workers must report it.
+            unfilled = blocks_after(self._chunking, tables, state.local_tokens if state else 0)
+            if state:
+                state.lookup = _Lookup(None, 0, loaded_tokens=external_tokens)
+            return [Load.failing(request_id, unfilled)]
+        return []
+
+    def admitted(self, request_id: str, tables: BlockTables, computed_tokens: int) -> list[Action]:
         """The request is scheduled with these tables, which replace any earlier ones."""
-        self._savers.pop(request_id, None)
-        lookup = self._lookups.get(request_id)
+        state = self._states.get(request_id)
+        if state is None:
+            return []
+        state.saver, lookup = None, state.lookup
         if lookup is None:
-            return
+            return []
+        actions: list[Action] = []
+        foreign_tokens = computed_tokens - state.local_tokens - (lookup.loaded_tokens or 0)
+        # What another connector loads inside this step is not saved, since that load may yet fail.
+        is_unproven = state.asked_in_step == self._step and foreign_tokens >= self._chunking.tokens
+        if state.request.saves and not is_unproven:
+            state.saver = self._new_saver(state.request, lookup, tables)
         if lookup.loaded_tokens is None:
-            self._settle(request_id, lookup, tables, 0)
-        del self._lookups[request_id]
-        subject = self._subjects[request_id]
-        foreign_tokens = computed_tokens - lookup.local_tokens - (lookup.loaded_tokens or 0)
-        # Another connector's load that runs inside this step may fail after we have saved it.
-        unproven = lookup.asked_in_step == self._step and foreign_tokens >= self._chunking.tokens
-        if unproven or not subject.saves:
-            return
-        hit = lookup.hit or Hit(0, 0)
-        # Chunks before the lookup's first are the device's: the store may well lack them.
-        stored_chunks = hit.end_chunk if lookup.first_chunk == 0 else 0
-        marks = hit.known_chunk, self._last_chunk(subject)
-        self._savers[request_id] = Saver(
-            self._chunking, subject.chain, subject.tokens, tables, stored_chunks, marks
-        )
+            actions = self._settle(request_id, state, lookup, tables, 0)
+        state.lookup = None
+        return actions
 
-    def saver(self, request_id: str) -> Saver | None:
-        return self._savers.get(request_id)
+    def offer_snapshot(self, request_id: str, group: int, block_id: int, tokens: int) -> None:
+        """The block holds the recurrent state after that many tokens, once this step has run."""
+        if (state := self._states.get(request_id)) and state.saver:
+            state.saver.offer_snapshot(group, block_id, tokens)
+
+    def reuse(self, blocks: Iterable[int] | None) -> None:
+        """These blocks get new owners in this step; None if any may. Call it before `advance`."""
+        reused = None if blocks is None else frozenset(blocks)
+        for state in self._states.values():
+            if (points := state.saver and state.saver.resume_points) and points.spare_blocks:
+                if reused is None:
+                    points.forget(points.spare_blocks)
+                elif not reused.isdisjoint(points.spare_blocks):
+                    points.forget(reused)
 
     def advance(
         self,
         requests: Iterable[tuple[str, int, BlockTables | None]],
         scheduled_tokens: Mapping[str, int],
-        live_tables: Callable[[str], BlockTables | None] = lambda request_id: None,
-    ) -> None:
-        """One step: each request's id, its tokens computed before the step, and its new blocks."""
+        live_tables: Callable[[str], BlockTables | None] | None = None,
+    ) -> list[Action]:
+        """Ends the step. Takes each request's id, its tokens computed so far, and its new blocks.
+
+        Those are plain tuples, since every decode step has hundreds.
+        """
         self._step += 1
-        savers = self._savers
+        saves: list[Action] = []
+        states = self._states
         for request_id, computed, new_blocks in requests:
-            saver = savers.get(request_id)
-            if saver is None:
+            state = states.get(request_id)
+            if state is None or (saver := state.saver) is None:
                 continue
             if new_blocks:
-                for table, block_ids in zip(saver.tables, new_blocks, strict=True):
-                    table += block_ids
+                saver.append_blocks(new_blocks)
             scheduled = scheduled_tokens[request_id]
-            if computed + scheduled >= saver.next_save_at and (
-                save := saver.collect(computed, scheduled, live_tables(request_id))
-            ):
-                self.saves.append((request_id, save))
+            if computed + scheduled >= saver.next_save_at:
+                tables = live_tables(request_id) if live_tables else None
+                if objects := saver.collect(computed, scheduled, tables):
+                    saves.append(Save(request_id, objects))
+        return saves
 
-    def finish(self, request_id: str) -> None:
-        self._forget_lookup(request_id)
-        self._savers.pop(request_id, None)
-        self._subjects.pop(request_id, None)
+    def leaving(self, request_id: str) -> Save | None:
+        """The request's last resume point. Drop the save if the next step reuses a block of it."""
+        state = self._states.get(request_id)
+        objects = state.saver.collect_last() if state and state.saver else []
+        return Save(request_id, objects) if objects else None
 
-    def finish_all(self) -> None:
-        for request_id in list(self._subjects):
-            self.finish(request_id)
+    def finish(self, request_id: str) -> list[Action]:
+        state = self._states.pop(request_id, None)
+        return self._forget_lookup(state) if state else []
 
-    def expire(self, now: float) -> None:
-        """Gives back stale offers. Their requests are looked up again if they come back."""
-        for request_id in list(self._leases.values()):
-            if now - self._lookups[request_id].asked_at > OFFER_SECONDS:
-                self._forget_lookup(request_id)
+    def finish_all(self) -> list[Action]:
+        return [action for request_id in list(self._states) for action in self.finish(request_id)]
 
-    def _look_up(self, request_id: str, first_chunk: int) -> _Lookup:
-        self._forget_lookup(request_id)
-        self._savers.pop(request_id, None)
-        subject = self._subjects[request_id]
-        end_chunk = self._last_chunk(subject)
-        if end_chunk <= first_chunk:
-            lookup = _Lookup(None, first_chunk, Hit(first_chunk, 0))
-        else:
-            lease = self._next_lease
-            self._next_lease += 1
-            lookup = _Lookup(lease, first_chunk, None)
-            self._leases[lease] = request_id
-            keys = subject.chain.keys(subject.tokens, first_chunk, end_chunk)
-            self.errands.append(Ask(lease, first_chunk, keys, subject.expected))
-            subject.expected = False
-        self._lookups[request_id] = lookup
-        return lookup
+    def expire(self, now: float) -> list[Action]:
+        """Cancels stale offers. Their requests are looked up again at the next `ask`."""
+        stale = [state for state in self._leases.values() if now - state.asked_at > OFFER_SECONDS]
+        return [action for state in stale for action in self._forget_lookup(state)]
 
-    def _last_chunk(self, subject: Subject) -> int:
+    def _look_up(self, state: _State, first_chunk: int) -> list[Action]:
+        request, lease = state.request, self._next_lease
+        end_chunk = self._max_end_chunk(request)
+        all_keys = request.chain.keys(request.tokens, 0, end_chunk) if end_chunk > 0 else []
+        device_keys, keys = all_keys[:first_chunk], all_keys[first_chunk:]
+        is_repeat, state.was_looked_up = state.was_looked_up, True
+        actions = self._forget_lookup(state)
+        state.saver = None
+        if not keys:
+            state.lookup = _Lookup(None, first_chunk, LookupResult(None, first_chunk))
+            if device_keys and not is_repeat:
+                actions.append(DeviceHit(device_keys))
+            return actions
+        self._next_lease += 1
+        self._leases[lease], state.lookup = state, _Lookup(lease, first_chunk)
+        actions.append(
+            StartLookup(lease, first_chunk, keys, request.expected, device_keys, is_repeat)
+        )
+        request.expected = False
+        return actions
+
+    def _max_end_chunk(self, request: TrackedRequest) -> int:
         """Where the longest possible hit ends. It must leave a token to compute."""
-        limit = len(subject.tokens) - 1
-        if subject.hit_limit is not None:
-            limit = min(limit, subject.hit_limit)
-        return min(limit // self._chunking.tokens, subject.chain.num_chunks(len(subject.tokens)))
+        limit = len(request.tokens) - 1
+        if request.hit_limit is not None:
+            limit = min(limit, request.hit_limit)
+        return min(limit // self._chunking.tokens, request.chain.num_chunks(len(request.tokens)))
 
-    def _settle(self, request_id: str, lookup: _Lookup, tables: BlockTables, tokens: int) -> None:
+    def _settle(
+        self, request_id: str, state: _State, lookup: _Lookup, tables: BlockTables, tokens: int
+    ) -> list[Action]:
+        """Turns the lease into a load of `tokens`, or cancels it.
+
+        The state changes last, so that after a bug here the lease can still be cancelled.
+        """
+        counts = self._count(state, lookup, tokens)
+        load = self._load(request_id, state, lookup, tables, tokens) if tokens else None
         lookup.loaded_tokens = tokens
-        start, end = lookup.local_tokens, lookup.local_tokens + tokens
-        hit, lease = lookup.hit, lookup.lease
-        leased_end = hit.end_chunk * self._chunking.tokens if hit else 0
-        # Window and state groups can resume only where the lease ends.
-        fits = end == leased_end or (end < leased_end and not self._chunking.tail_groups)
-        if tokens:
-            parts = list(parts_of(self._chunking, tables, lookup.first_chunk, start, end))
-            if hit and fits and lease in self._leases:
-                del self._leases[lease]
-                self.loads.append(Load(request_id, lease, hit.places, parts))
-            else:
-                self.loads.append(Load(request_id, -1, {}, parts))
-        self._give_back(lookup)
-        self._count(self._subjects[request_id], lookup, start, end)
+        if load and load.lease is not None:
+            del self._leases[load.lease]
+        return [*([load] if load else []), *self._cancel(lookup), counts]
 
-    def _count(self, subject: Subject, lookup: _Lookup, start: int, end: int) -> None:
-        """Accounts for every token that the device lacked: as a hit, or a miss with its reason."""
-        size, counts, num_tokens = self._chunking.tokens, self.counts, len(subject.tokens)
-        hit = lookup.hit or Hit(0, 0, miss_reason="deadline")
-        counts["asked_tokens", ""] += num_tokens - start
-        for chunk, tier in enumerate(hit.tiers, lookup.first_chunk):
-            if (tokens := min(end, (chunk + 1) * size) - max(start, chunk * size)) > 0:
-                counts["hit_tokens", tier] += tokens
+    def _load(
+        self, request_id: str, state: _State, lookup: _Lookup, tables: BlockTables, tokens: int
+    ) -> Load:
+        chunking, result = self._chunking, lookup.result or _UNANSWERED
+        start, end = state.local_tokens, state.local_tokens + tokens
+        leased_end = result.end_chunk * chunking.tokens
+        # Window and state groups can resume only where the lease ends.
+        fits = end == leased_end or (end < leased_end and not chunking.tail_groups)
+        if not (fits and lookup.lease in self._leases):
+            return Load.failing(request_id, blocks_after(chunking, tables, start))
+        objects = objects_to_load(chunking, tables, lookup.first_chunk, start, end)
+        return Load(request_id, lookup.lease, result.offsets, list(objects))
+
+    def _new_saver(self, request: TrackedRequest, lookup: _Lookup, tables: BlockTables) -> Saver:
+        result = lookup.result or _UNANSWERED
+        # The store was not asked for the chunks that the device has, and may lack them.
+        stored_chunks = result.end_chunk if lookup.first_chunk == 0 else 0
+        wanted_points = [result.known_chunk, end_chunk := self._max_end_chunk(request)]
+        if self._chunking.has_snapshots:
+            wanted_points += inner_points(end_chunk)
+        return Saver(
+            self._chunking, request.chain, request.tokens, tables, stored_chunks, wanted_points
+        )
+
+    def _hit_tokens(self, state: _State, lookup: _Lookup, tokens: int) -> dict[str, int]:
+        size, start, end = self._chunking.tokens, state.local_tokens, state.local_tokens + tokens
+        by_medium: dict[str, int] = {}
+        run_end = lookup.first_chunk * size
+        for medium, run in groupby((lookup.result or _UNANSWERED).media):
+            run_start, run_end = run_end, run_end + len(list(run)) * size
+            if (loaded := min(end, run_end) - max(start, run_start)) > 0:
+                by_medium[medium] = by_medium.get(medium, 0) + loaded
+        return by_medium
+
+    def _count(self, state: _State, lookup: _Lookup, tokens: int) -> TokenCounts:
+        size, num_tokens = self._chunking.tokens, len(state.request.tokens)
+        result, end = lookup.result or _UNANSWERED, state.local_tokens + tokens
+        missed: dict[str, int] = {}
+        # Each reason explains the tokens from where the last one ended.
         for reason, until in (
-            ("not_taken", hit.end_chunk * size),
-            (hit.miss_reason or "never_seen", self._last_chunk(subject) * size),
-            ("bypassed", (num_tokens - 1) // size * size),
-            ("partial_chunk" if num_tokens > size else "too_short", num_tokens),
+            (MissReason.NOT_TAKEN, result.end_chunk * size),
+            (
+                result.miss_reason or MissReason.NEVER_SEEN,
+                self._max_end_chunk(state.request) * size,
+            ),
+            (MissReason.BYPASSED, (num_tokens - 1) // size * size),
+            (MissReason.PARTIAL_CHUNK if num_tokens > size else MissReason.TOO_SHORT, num_tokens),
         ):
             if until > end:
-                counts["missed_tokens", reason] += until - end
-                end = until
+                missed[reason], end = until - end, until
+        hit = self._hit_tokens(state, lookup, tokens)
+        return TokenCounts(num_tokens - state.local_tokens, hit, missed)
 
-    def _give_back(self, lookup: _Lookup) -> None:
-        if lookup.lease is not None and self._leases.pop(lookup.lease, None) is not None:
-            self.errands.append(GiveBack(lookup.lease))
+    def _cancel(self, lookup: _Lookup) -> list[Action]:
+        if lookup.lease is None or self._leases.pop(lookup.lease, None) is None:
+            return []
+        return [CancelLookup(lookup.lease)]
 
-    def _forget_lookup(self, request_id: str) -> None:
-        if (lookup := self._lookups.pop(request_id, None)) is not None:
-            self._give_back(lookup)
+    def _forget_lookup(self, state: _State) -> list[Action]:
+        lookup, state.lookup = state.lookup, None
+        return self._cancel(lookup) if lookup else []

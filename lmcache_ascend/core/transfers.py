@@ -1,31 +1,24 @@
-"""What the scheduler side tells the workers to move."""
+"""Loads and saves, as the scheduler describes them to the workers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from lmcache_ascend.core.groups import Chunking
+import msgspec
+
+from lmcache_ascend.core.groups import Chunking, Retention
 
 # By group, as vLLM keeps them: the block id at each position of a request.
 BlockTables = Sequence[Sequence[int]]
 
 # By pool generation, shard fingerprint and group: the pool offset of each leased object.
-Places = Mapping[int, Mapping[bytes, Mapping[int, Sequence[int]]]]
+PoolOffsets = Mapping[int, Mapping[bytes, Mapping[int, Sequence[int]]]]
 
 NULL_BLOCK = 0  # vLLM's shared placeholder for positions that a group no longer needs
 
 
-class Hit(NamedTuple):
-    """The stores' answer to a lookup. Chunks from the first asked up to `end_chunk` are leased."""
-
-    end_chunk: int
-    known_chunk: int  # where this prompt leaves the known ones, resume point or not
-    places: Places = {}  # noqa: RUF012
-    tiers: Sequence[str] = ()  # for each leased chunk
-    miss_reason: str | None = None
-
-
-class Part(NamedTuple):
-    """The blocks that one leased object fills."""
+# Objects are Structs, since a long prompt has hundreds and a NamedTuple is slow to pickle.
+class ObjectToLoad(msgspec.Struct, frozen=True, gc=False):
+    """One leased object, and the blocks that it fills."""
 
     group: int
     object_index: int  # among the group's leased objects
@@ -34,30 +27,61 @@ class Part(NamedTuple):
 
 
 class Load(NamedTuple):
+    """Every rank copies its shard of a lease into a request's blocks, and releases the lease."""
+
     request_id: str
-    lease: int
-    places: Places  # empty if there is nothing to load from, which fails the load
-    parts: list[Part]
+    lease: int | None  # None if there is nothing to load from, which fails the load
+    offsets: PoolOffsets
+    objects: list[ObjectToLoad]
+
+    @classmethod
+    def failing(cls, request_id: str, block_ids: Sequence[int]) -> "Load":
+        """A load with no source. It names its blocks, since some releases report by block id."""
+        return cls(request_id, None, {}, [ObjectToLoad(0, 0, 0, block_ids)])
+
+    @property
+    def block_ids(self) -> list[int]:
+        return [block_id for each in self.objects for block_id in each.block_ids]
 
 
-# One request's new objects, from head to tail: key, chunk index, group, the key before it,
-# and source blocks. Plain tuples, which are the cheapest to build and to pickle.
-Save = list[tuple[bytes, int, int, bytes, Sequence[int]]]
+class ObjectToSave(msgspec.Struct, frozen=True, gc=False):
+    key: bytes
+    chunk: int
+    group: int
+    previous_key: bytes  # of the chunk before; empty for the first
+    block_ids: Sequence[int]
 
 
-def parts_of(
+class Save(NamedTuple):
+    """The objects of one request that are whole once this step has run, from head to tail."""
+
+    request_id: str
+    objects: list[ObjectToSave]
+
+
+def objects_to_load(
     chunking: Chunking, tables: BlockTables, first_chunk: int, start: int, end: int
-) -> Iterator[Part]:
+) -> Iterator[ObjectToLoad]:
     """Maps a lease that begins at `first_chunk` onto the blocks of tokens start..end-1."""
     end_chunk = -(-end // chunking.tokens)
-    for group, cut in chunking.cuts.items():
+    for group, extent in chunking.extents.items():
         span, table = chunking.groups[group].span, tables[group]
         low, high = start // span, -(-end // span)
-        chunks = range(first_chunk if cut.tail_blocks is None else end_chunk - 1, end_chunk)
+        chunks = range(first_chunk if extent.tail_blocks is None else end_chunk - 1, end_chunk)
         for index, chunk in enumerate(chunks):
-            positions = cut.positions(chunk)
-            first, last = max(positions.start, low), min(positions.stop, high)
+            positions = extent.positions(chunk)
+            first = positions.start if positions.start > low else low
+            last = positions.stop if positions.stop < high else high
             while first < last and table[first] == NULL_BLOCK:
                 first += 1
             if first < last:
-                yield Part(group, index, first - positions.start, table[first:last])
+                yield ObjectToLoad(group, index, first - positions.start, table[first:last])
+
+
+def blocks_after(chunking: Chunking, tables: BlockTables, tokens: int) -> list[int]:
+    """The blocks of every group, from the one that holds the token at this position on."""
+    blocks: list[int] = []
+    for group, table in zip(chunking.groups, tables, strict=False):
+        # All blocks of a group that keeps nothing count, since its table may be a ring.
+        blocks += table[0 if group.retention is Retention.NONE else tokens // group.span :]
+    return [block_id for block_id in blocks if block_id != NULL_BLOCK]

@@ -5,17 +5,18 @@ import ctypes
 import functools
 import re
 from ctypes import POINTER, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2  # aclrtMemcpyKind
 
 _REGISTER_MAPPED = 0
-_MAPPED_AND_PINNED = 0x2 | 0x10000000
+_MAPPED_AND_PINNED = 0x2 | 0x10000000  # ACL_HOST_REG_MAPPED | ACL_HOST_REG_PINNED
 _CAPTURE_MODE_RELAXED = 2
 _ALREADY_REGISTERED = 507910
 
+# ACL's error codes, in words for the log.
 MEANINGS = {
     107000: "invalid argument",
     107001: "no such device",
@@ -48,7 +49,7 @@ MEANINGS = {
 }
 
 # The last three are missing from older CANN releases.
-SIGNATURES: dict[str, tuple[Any, ...]] = {
+SIGNATURES: dict[str, tuple[type, ...]] = {
     "aclrtGetDevice": (POINTER(c_int32),),
     "aclrtMemcpyAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_int32, c_void_p),
     "aclrtHostRegister": (c_void_p, c_uint64, c_int32, POINTER(c_void_p)),
@@ -57,6 +58,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclrtHostGetDevicePointer": (c_void_p, POINTER(c_void_p), c_uint32),
     "aclmdlRICaptureThreadExchangeMode": (POINTER(c_int32),),
 }
+
+# These only read or set the calling thread's state, so they keep the GIL. A poll makes three such
+# calls, and each would otherwise hand the GIL to the model's thread and then wait to get it back.
+_NEVER_BLOCK = "aclrtGetDevice", "aclmdlRICaptureThreadExchangeMode"
 
 
 class AclError(RuntimeError):
@@ -68,8 +73,8 @@ class AclError(RuntimeError):
 
 
 class Registration(NamedTuple):
-    mapped: int  # the address for kernels; DMAs take the host's
-    ours: bool  # else somebody else registered it, and will undo that
+    device_address: int  # for kernels; DMAs take the host's address
+    ours: bool  # False if other code had registered the memory, and so will unregister it
 
 
 def describe(error: BaseException) -> str:
@@ -80,18 +85,32 @@ def describe(error: BaseException) -> str:
     return f"{meaning}: {text}" if meaning else text
 
 
+def is_device_error(error: BaseException) -> bool:
+    """Whether the error came from the NPU and not from a bug.
+
+    torch_npu raises plain RuntimeErrors, so only their text identifies them.
+    """
+    is_torch_npus = re.search(r"error code is \d+|ERR\d{5}|NPU out of memory", str(error))
+    return isinstance(error, AclError) or (isinstance(error, RuntimeError) and bool(is_torch_npus))
+
+
 def check(call: str, status: int) -> None:
+    """Raises AclError unless `status` is ACL_SUCCESS."""
     if status:
         raise AclError(call, status)
 
 
 def copy_async(target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
+    """Queues a DMA on the stream with that handle. Its host side must be pinned or registered."""
     status = _library().aclrtMemcpyAsync(target, nbytes, source, nbytes, kind, stream)
     check("aclrtMemcpyAsync", status)
 
 
 def register(address: int, nbytes: int) -> Registration:
-    """Pins host memory, so that DMAs to it are asynchronous, and maps it for kernels."""
+    """Pins host memory, so that DMAs to it are asynchronous, and maps it for kernels.
+
+    If the result is `ours`, the caller must call `unregister` before it unmaps the memory.
+    """
     library = _library()
     if hasattr(library, "aclrtHostRegisterV2"):
         status = library.aclrtHostRegisterV2(address, nbytes, _MAPPED_AND_PINNED)
@@ -99,7 +118,7 @@ def register(address: int, nbytes: int) -> Registration:
             return Registration(found, ours=status == 0)
         if status == 0:
             unregister(address)
-        library.aclGetRecentErrMsg()  # reading clears it, or it would turn up in a later error
+        library.aclGetRecentErrMsg()  # clears the message, which would show in a later error
     mapped = c_void_p()
     status = library.aclrtHostRegister(address, nbytes, _REGISTER_MAPPED, mapped)
     check("aclrtHostRegister", status)
@@ -137,7 +156,8 @@ class OnDevice:
             self._set_device(self._previous.value)
 
     def _set_device(self, index: int) -> None:
-        # If this fails so do the calls after it, whose callers know what a failure spoils.
+        # A failure is ignored here. The next call on the device fails too, and its caller can
+        # charge the error to the right transfer.
         with contextlib.suppress(RuntimeError):
             torch.npu.set_device(index)
 
@@ -159,8 +179,11 @@ def _mapped_address(address: int, nbytes: int) -> int | None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libascendcl.so")  # torch_npu has loaded it
+    keeping_the_gil = ctypes.PyDLL("libascendcl.so")
     library.aclGetRecentErrMsg.restype = ctypes.c_char_p
     for name, arguments in SIGNATURES.items():
         if hasattr(library, name):
+            if name in _NEVER_BLOCK:
+                setattr(library, name, getattr(keeping_the_gil, name))
             getattr(library, name).argtypes = arguments
     return library

@@ -1,44 +1,56 @@
-"""Cuts a transfer into batches, each of which is one kernel launch and fits one device buffer."""
+"""Splits a transfer's copies into batches. A batch is one launch and fits one staging buffer.
+
+This is arithmetic only: nothing here touches the device.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
+import msgspec
+
+from lmcache_ascend.core.labels import StrEnum
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.pool import Pool
+from lmcache_ascend.npu.pool import MappedPool
 
-DIRECT, STAGED, BOUNCE = ROUTES = ("direct", "staged", "bounce")
-
-# These bound the kernel's table. A batch is closed once it has reached either, and its last piece
-# has at most MAX_BLOCKS + 1 blocks of its own.
-MAX_RUNS = 64
+# These bound the kernel's table. A batch takes no more once it has MAX_RANGES or MAX_BLOCKS, and
+# the last piece that it took added at most MAX_BLOCKS + 1 blocks.
+MAX_RANGES = 64
 MAX_BLOCKS = 4096
 MAX_BLOCK_IDS = 2 * MAX_BLOCKS + 1
 
+# Small DMAs are slow, so a copy is split only into pieces of at least 1/8 of a full batch.
+_MAX_PIECES_PER_BATCH = 8
+
+
+class Route(StrEnum):
+    """How bytes travel between the device and the pool. The values of the `route` setting."""
+
+    DIRECT = "direct"  # the kernel reads and writes the registered pool itself
+    STAGED = "staged"  # by DMA between a staging buffer and the registered pool
+    BOUNCE = "bounce"  # by DMA between a staging buffer and a bounce buffer, and by the CPU
+
 
 class Copy(NamedTuple):
-    """These blocks lie one after another in the pool from `offset`, which need not be aligned."""
+    """Blocks of one group that lie back to back in the pool from `offset`, aligned or not."""
 
     group: int
     block_ids: Sequence[int]
     offset: int
 
 
-@dataclass(slots=True)
-class Run:
-    """`nbytes` of some blocks, from `begin` bytes into the first, and where they lie packed."""
+class BlockRange(msgspec.Struct, gc=False):
+    """What a copier moves: `nbytes` of some blocks, starting `begin` bytes into the first."""
 
     group: GroupPlanes
     block_ids: list[int]
     begin: int
     nbytes: int
-    packed: int  # a mapped address on the direct route, else an offset in the device buffer
+    packed: int  # where they lie back to back: a device address if direct, else a staging offset
 
 
-@dataclass(slots=True)
-class Span:
-    """Bytes that are adjacent both in the buffer and in the pool: one DMA."""
+class Span(msgspec.Struct, gc=False):
+    """What one DMA or CPU copy moves: bytes that are adjacent both in a buffer and in the pool."""
 
     buffer_offset: int
     pool_offset: int
@@ -46,32 +58,40 @@ class Span:
 
 
 class Batch:
-    def __init__(self, route: str) -> None:
+    """The same bytes, described as ranges on the cache's side and as spans on the pool's."""
+
+    def __init__(self, route: Route) -> None:
         self.route = route
-        self.runs: list[Run] = []
+        self.is_direct = route is Route.DIRECT  # asked in hot loops, where enums are slow
+        self.ranges: list[BlockRange] = []
         self.spans: list[Span] = []
         self.nbytes = 0
         self.num_blocks = 0
 
-    def add(self, group: GroupPlanes, copy: Copy, done: int, nbytes: int, pool: Pool) -> None:
-        """Adds the bytes [done, done + nbytes) of a copy, which lie in one segment of the pool."""
+    def add(self, group: GroupPlanes, copy: Copy, done: int, nbytes: int, pool: MappedPool) -> None:
+        """Adds the bytes [done, done + nbytes) of a copy, which lie in one segment of the pool.
+
+        They extend the last range and the last span where they follow on. Nothing that addresses
+        the pool is extended into a new segment, which is where `within` is 0.
+        """
         offset = copy.offset + done
         segment, within = divmod(offset, pool.segment_bytes)
-        first, begin = divmod(done, group.block_bytes)
-        block_ids = copy.block_ids[first : -(-(done + nbytes) // group.block_bytes)]
-        packed = (pool.mapped[segment] or 0) + within if self.route == DIRECT else self.nbytes
-        run = self.runs[-1] if self.runs else None
+        block_bytes = group.block_bytes
+        first, begin = divmod(done, block_bytes)
+        block_ids = copy.block_ids[first : -(-(done + nbytes) // block_bytes)]
+        packed = (pool.device_addresses[segment] or 0) + within if self.is_direct else self.nbytes
+        last = self.ranges[-1] if self.ranges else None
         if (
-            run
-            and run.group is group
-            and (within or self.route != DIRECT)
-            and run.packed + run.nbytes == packed
-            and begin == 0 == (run.begin + run.nbytes) % group.block_bytes
+            last
+            and last.group is group
+            and (within or not self.is_direct)
+            and last.packed + last.nbytes == packed
+            and begin == 0 == (last.begin + last.nbytes) % block_bytes
         ):
-            run.block_ids.extend(block_ids)
-            run.nbytes += nbytes
+            last.block_ids.extend(block_ids)
+            last.nbytes += nbytes
         else:
-            self.runs.append(Run(group, list(block_ids), begin, nbytes, packed))
+            self.ranges.append(BlockRange(group, list(block_ids), begin, nbytes, packed))
 
         span = self.spans[-1] if self.spans else None
         if span and span.pool_offset + span.nbytes == offset and within:
@@ -82,42 +102,64 @@ class Batch:
         self.num_blocks += len(block_ids)
 
 
-def plan(
-    groups: Mapping[int, GroupPlanes], copies: Sequence[Copy], pool: Pool, route: str, capacity: int
+def split_into_batches(
+    groups: Mapping[int, GroupPlanes],
+    copies: Sequence[Copy],
+    pool: MappedPool,
+    route: Route,
+    capacity: int,
 ) -> list[Batch]:
-    """Batches of at most `capacity` bytes. They bounce where the pool is not registered."""
+    """Returns batches of at most `capacity` bytes that cover the copies.
+
+    They take `route`, except that bytes in an unregistered segment of the pool are bounced.
+    """
     batches: list[Batch] = []
-    filling: dict[str, Batch] = {}
-    for copy in sorted(copies, key=attrgetter("offset")):
+    filling: dict[Route, Batch] = {}
+    for copy in _join_neighbours(groups, copies):
         group = groups[copy.group]
-        done, total = 0, len(copy.block_ids) * group.block_bytes
+        block_bytes = group.block_bytes
+        done, total = 0, len(copy.block_ids) * block_bytes
         while done < total:
             # Segments are registered one by one, so neither a DMA nor a kernel may run across two.
             segment, within = divmod(copy.offset + done, pool.segment_bytes)
             end = min(total, done + pool.segment_bytes - within)
-            way = BOUNCE if pool.mapped[segment] is None else route
-            batch = filling.get(way)
-            if batch and (nbytes := _fit(batch, done, end, group.block_bytes, capacity)):
-                batch.add(group, copy, done, nbytes, pool)
-                done += nbytes
-            else:
-                filling[way] = Batch(way)
-                batches.append(filling[way])
+            its_route = Route.BOUNCE if pool.device_addresses[segment] is None else route
+            batch = filling.get(its_route)
+            if not (batch and (nbytes := _bytes_to_take(batch, done, end, block_bytes, capacity))):
+                batch = filling[its_route] = Batch(its_route)
+                batches.append(batch)
+                nbytes = _bytes_to_take(batch, done, end, block_bytes, capacity)
+            batch.add(group, copy, done, nbytes, pool)
+            done += nbytes
+            if done < end:  # the batch is full
+                del filling[its_route]
     return batches
 
 
-def _fit(batch: Batch, done: int, end: int, block_bytes: int, capacity: int) -> int:
-    """How much of [done, end) the batch should take. An empty one always takes something."""
-    if len(batch.runs) >= MAX_RUNS or batch.num_blocks >= MAX_BLOCKS:
+def _join_neighbours(groups: Mapping[int, GroupPlanes], copies: Sequence[Copy]) -> list[Copy]:
+    """Sorts the copies by offset, and makes one of those that follow on, as most chunks do."""
+    joined: list[Copy] = []
+    last_group, last_end, last_ids = None, None, list[int]()
+    for group, block_ids, offset in sorted(copies, key=attrgetter("offset")):
+        if offset != last_end or group != last_group:
+            last_group, last_ids = group, []
+            joined.append(Copy(group, last_ids, offset))
+        last_ids.extend(block_ids)
+        last_end = offset + len(block_ids) * groups[group].block_bytes
+    return joined
+
+
+def _bytes_to_take(batch: Batch, done: int, end: int, block_bytes: int, capacity: int) -> int:
+    """How much of [done, end) the batch should take. An empty batch always takes something."""
+    if len(batch.ranges) >= MAX_RANGES or batch.num_blocks >= MAX_BLOCKS:
         return 0
-    most = min(capacity, MAX_BLOCKS * block_bytes)
-    room = min(most, capacity - batch.nbytes)
+    room = min(capacity - batch.nbytes, MAX_BLOCKS * block_bytes)
     if end - done <= room:
         return end - done
-    # Small DMAs are slow, so a cut leaves a fair piece on each side. Whole blocks suit torch best.
-    least = max(1, most // 8)
-    nbytes = min(room, end - done - least)
+    min_piece = min(capacity, MAX_BLOCKS * block_bytes) // _MAX_PIECES_PER_BATCH or 1
+    nbytes = min(room, end - done - min_piece)
+    # The split is best made between blocks, because the torch copier is fastest on whole ones.
     whole_blocks = nbytes - (done + nbytes) % block_bytes
-    if whole_blocks >= least:
+    if whole_blocks >= min_piece:
         return whole_blocks
-    return 0 if batch.runs else nbytes
+    return 0 if batch.ranges else nbytes

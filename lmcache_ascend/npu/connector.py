@@ -1,42 +1,54 @@
-"""Moves blocks between an NPU's caches and the host pool. docs/copy-path.md explains how."""
+"""The entry to the copy path: starts loads and saves between an NPU's caches and the host pool.
+
+docs/copy-path.md explains the routes and the copiers.
+"""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl, probe
-from lmcache_ascend.npu.batches import BOUNCE, ROUTES, Copy
-from lmcache_ascend.npu.lane import Transfer
-from lmcache_ascend.npu.mover import BUFFER_BYTES, COPIERS, TORCH, Mover
+from lmcache_ascend.npu.batches import Copy, Route
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.pool import SEGMENT_BYTES, Pool
-from lmcache_ascend.npu.slot import Event
+from lmcache_ascend.npu.pool import SEGMENT_BYTES, MappedPool
+from lmcache_ascend.npu.probe import CopyPathError
+from lmcache_ascend.npu.streams import (
+    STAGING_BYTES,
+    CopierKind,
+    CopyQueue,
+    Direction,
+    Event,
+    Transfer,
+    close_queues,
+)
+from lmcache_ascend.npu.torch_copier import TorchCopier
 
-__all__ = ["Copy", "CopyPathError", "Event", "NpuConnector", "Pool", "Transfer"]
+__all__ = ["Copy", "CopyPathError", "Event", "MappedPool", "NpuConnector", "Transfer"]
 
-logger = get_logger(__name__)
-
-_SMALLEST_BUFFER_BYTES = 1 << 20  # a buffer need not be larger than the whole cache
-
-
-class CopyPathError(Exception):
-    """No route and copier that the settings allow works. The message says why for each."""
+_MIN_STAGING_BYTES = 1 << 20
 
 
 class NpuConnector:
-    """Calls may come from any thread, but only one at a time; `mark` needs no such care."""
+    """One rank's copy path. `route` and `copier` say which ones were chosen.
+
+    Calls, including those of its transfers, may come from any thread but only one at a time.
+    Only `record_event` may overlap with another call.
+    """
 
     def __init__(
         self,
         groups: Mapping[int, GroupPlanes],
-        route: str = "auto",
-        copier: str = "auto",
+        route: str = probe.AUTO,
+        copier: str = probe.AUTO,
         *,
-        buffer_bytes: int = BUFFER_BYTES,
+        buffer_bytes: int = STAGING_BYTES,
         segment_bytes: int = SEGMENT_BYTES,
     ) -> None:
-        """Takes the fastest route and copier that return a pattern intact."""
+        """Allocates the streams and buffers, and chooses the fastest route and copier that work.
+
+        `groups` are the caches, by KV cache group. `route` and `copier` are the settings of those
+        names. Raises CopyPathError if nothing works. The caller must call `close` in the end.
+        """
         self._groups = dict(groups)
         self._num_blocks = {
             name: min((len(p.tensor) // p.rows_per_block for p in group.planes), default=0)
@@ -44,69 +56,97 @@ class NpuConnector:
         }
         self._device = _device_of(groups)
         self._segment_bytes = segment_bytes
-        self._pools: list[Pool] = []
-        allowed = _allowed(route, copier)
-        most_planes = max(probe.SCRATCH_PLANES, *(len(group.planes) for group in groups.values()))
+        self._pools: list[MappedPool] = []
+        self._closed = False
+        allowed = probe.allowed_paths(route, copier)
+        max_planes = max(len(group.planes) for group in groups.values())
+        # A staging buffer need not be larger than the whole cache.
         cache_bytes = sum(n * groups[name].block_bytes for name, n in self._num_blocks.items())
-        buffer_bytes = min(buffer_bytes, max(cache_bytes, _SMALLEST_BUFFER_BYTES))
+        buffer_bytes = min(buffer_bytes, max(cache_bytes, _MIN_STAGING_BYTES))
         try:
             with acl.OnDevice(self._device.index):
-                mover = Mover(self._device, most_planes, buffer_bytes)
-                self.route, self.copier = _choose(mover, allowed)
+                self._saves = CopyQueue(self._device, Direction.SAVE, buffer_bytes)
+                self._loads = CopyQueue(self._device, Direction.LOAD, buffer_bytes)
+                self.route, chosen = probe.choose(self._saves, self._loads, allowed, max_planes)
         except (RuntimeError, OSError) as error:
             raise CopyPathError(f"cannot set up the copy path: {acl.describe(error)}") from error
-        self._mover: Mover | None = mover
+        self.copier = chosen.kind
+        self._copiers = {CopierKind.TORCH: TorchCopier(), chosen.kind: chosen}
 
-    def map_pool(self, fd: int, size: int) -> Pool:
-        """Returns at once, and registers the pool in the background. The caller keeps `fd`."""
-        self._open_mover()
-        pool = Pool(fd, size, self._device.index, self.route != BOUNCE, self._segment_bytes)
+    def map_pool(self, fd: int, size: int) -> MappedPool:
+        """Maps a host pool, which is usable at once and is registered in the background.
+
+        The caller still owns `fd`. The pool is closed with the connector, if not before.
+        """
+        self._check_open()
+        register = self.route is not Route.BOUNCE
+        pool = MappedPool(fd, size, self._device.index, register, self._segment_bytes)
         self._pools = [*(other for other in self._pools if not other.closed), pool]
         return pool
 
-    def mark(self) -> Event:
-        """An event behind the work queued so far on the calling thread's current stream."""
-        return self._open_mover().mark()
+    def record_event(self) -> Event:
+        """Returns an event behind the work queued so far on the calling thread's current stream.
 
-    def save(self, pool: Pool, copies: Sequence[Copy], after: Event) -> Transfer:
-        mover = self._open_mover()
+        Call it on the model's thread, and pass the event to `save` or `load` as `after`.
+        """
+        self._check_open()
+        return torch.npu.current_stream(self._device).record_event()
+
+    def save(self, pool: MappedPool, copies: Sequence[Copy], after: Event) -> Transfer:
+        """Starts copying blocks into the pool, once the device has reached `after`.
+
+        The caller must poll the transfer until it ends, and must call its `fence` before anything
+        overwrites one of the blocks. A bad copy raises ValueError, and nothing is queued.
+        """
         self._check(pool, copies)
-        return mover.start(mover.saves, self._groups, pool, copies, after, self.route, self.copier)
+        copier = self._copiers[self.copier]
+        return self._saves.submit(self._groups, pool, copies, after, self.route, copier)
 
     def load(
-        self, pool: Pool, copies: Sequence[Copy], after: Event, plainly: bool = False
+        self, pool: MappedPool, copies: Sequence[Copy], after: Event, fallback: bool = False
     ) -> Transfer:
-        """`plainly` relies on neither the kernel nor the pool's registration: it is for retries."""
-        mover = self._open_mover()
+        """Starts copying blocks out of the pool, once the device has reached `after`.
+
+        The caller must poll the transfer until it ends, and only then let the model read the
+        blocks. `fallback` is for retries: it uses neither the kernel nor the pool's registration.
+        A bad copy raises ValueError, and nothing is queued.
+        """
         self._check(pool, copies)
-        route, copier = (BOUNCE, TORCH) if plainly else (self.route, self.copier)
-        return mover.start(mover.loads, self._groups, pool, copies, after, route, copier)
+        route, kind = (Route.BOUNCE, CopierKind.TORCH) if fallback else (self.route, self.copier)
+        return self._loads.submit(self._groups, pool, copies, after, route, self._copiers[kind])
 
     def close(self) -> None:
-        """Waits a few seconds at most. Memory that a hung device may still touch is kept."""
-        mover, self._mover = self._mover, None
-        if mover:
-            mover.close()
+        """Waits a few seconds at most for queued copies, then frees the buffers and the pools.
+
+        Memory that a hung device may still write to is kept. A second call does nothing.
+        """
+        if not self._closed:
+            self._closed = True
+            close_queues(self._saves, self._loads)
+            self._copiers.clear()
         while self._pools:
             self._pools.pop().close()
 
-    def _open_mover(self) -> Mover:
-        if self._mover is None:
+    def _check_open(self) -> None:
+        if self._closed:
             raise ValueError("the NPU connector is closed")
-        return self._mover
 
-    def _check(self, pool: Pool, copies: Sequence[Copy]) -> None:
-        """The device checks nothing: a bad number would overwrite somebody else's memory."""
+    def _check(self, pool: MappedPool, copies: Sequence[Copy]) -> None:
+        """The device checks no bounds, so a bad id or offset would overwrite other memory."""
+        self._check_open()
         if pool.closed:
             raise ValueError("the pool is closed")
+        by_group: dict[int, list[int]] = {group: [] for group in self._groups}
         for group, block_ids, offset in copies:
             if group not in self._groups:
                 raise ValueError(f"there is no group {group}")
             end = offset + len(block_ids) * self._groups[group].block_bytes
             if offset < 0 or end > pool.size:
                 raise ValueError(f"bytes {offset} to {end} are outside a pool of {pool.size}")
+            by_group[group].extend(block_ids)
+        for group, block_ids in by_group.items():
             num_blocks = self._num_blocks[group]
-            if len(block_ids) and not 0 <= min(block_ids) <= max(block_ids) < num_blocks:
+            if block_ids and not 0 <= min(block_ids) <= max(block_ids) < num_blocks:
                 raise ValueError(f"a block id is not among the {num_blocks} of group {group}")
 
 
@@ -115,35 +155,3 @@ def _device_of(groups: Mapping[int, GroupPlanes]) -> torch.device:
     if len(devices) != 1 or next(iter(devices)).type != "npu":
         raise CopyPathError(f"the caches must be on one NPU, not on {sorted(map(str, devices))}")
     return devices.pop()
-
-
-def _allowed(route: str, copier: str) -> list[tuple[str, str]]:
-    for kind, given, known in (("route", route, ROUTES), ("copier", copier, COPIERS)):
-        if given != "auto" and given not in known:
-            raise CopyPathError(f"the {kind} must be auto or one of {known}, not {given!r}")
-    allowed = [
-        (r, c) for r, c in probe.candidates() if route in ("auto", r) and copier in ("auto", c)
-    ]
-    if not allowed:
-        raise CopyPathError("the direct route needs the kernel copier")
-    return allowed
-
-
-def _choose(mover: Mover, allowed: list[tuple[str, str]]) -> tuple[str, str]:
-    problems: dict[str, list[str]] = {}
-    for route, copier, problem, *_ in probe.try_each(mover, allowed):
-        if problem:
-            problems.setdefault(" ".join(problem.split()), []).append(f"{route}/{copier}")
-            continue
-        chosen = f"KV is copied by the {route} route with the {copier} copier"
-        if problems:
-            logger.warning("%s, since faster ways do not work. %s", chosen, _explain(problems))
-        else:
-            logger.info(chosen)
-        return route, copier
-    mover.close()
-    raise CopyPathError(f"KV cannot be copied. {_explain(problems)}")
-
-
-def _explain(problems: Mapping[str, list[str]]) -> str:
-    return " ".join(f"[{', '.join(ways)}] {why.rstrip('.')}." for why, ways in problems.items())

@@ -1,26 +1,33 @@
-"""The copier that launches the AscendC kernel, kernels/copy_planes.cpp."""
+"""The copier that launches the AscendC kernel, kernels/copy_planes.cpp.
+
+Each launch is described by a table of 64-bit words, which is uploaded just ahead of it. For each of
+the batch's ranges the table holds the kernel's `BlockRange`, then its `Plane`s, then the block ids.
+"""
 
 import ctypes
 import os
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from ctypes import c_uint32, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
 
 from lmcache_ascend.npu import acl, build
-from lmcache_ascend.npu.batches import DIRECT, MAX_BLOCK_IDS, MAX_RUNS, Batch
+from lmcache_ascend.npu.batches import MAX_BLOCK_IDS, MAX_RANGES, Batch
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.slot import Slot
+from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Transfer
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
 
 _ABI = 1  # as in kernels/launcher.cpp
-_RUN_WORDS, _PLANE_WORDS, _WORD_BYTES = 6, 5, 8
-_FEWEST_VECTOR_CORES = 40
+_RANGE_WORDS = 6  # as in kernels/copy_planes.cpp
+_PLANE_WORDS = 5
+_WORD_BYTES = 8
+_TABLE_ALIGNMENT = 64
+_INITIAL_PAGES = 2
+_MIN_VECTOR_CORES = 40  # of any A2 or A3, for a torch_npu that does not report the number
 _CURE = "Build it where CANN is installed, with `python -m lmcache_ascend.npu.build`."
 
 
@@ -28,12 +35,11 @@ class KernelUnavailable(Exception):
     """The kernel library cannot be used. The message gives the reason and the cure."""
 
 
-class Owner(Protocol):
-    ended: bool
-
-
 def find_library() -> Path:
-    """Does not load it: the library registers its kernel as it loads, which needs a device."""
+    """Returns the kernel library's path, or raises KernelUnavailable.
+
+    The library is not loaded, because loading registers its kernel, which needs a device.
+    """
     if given := os.environ.get(LIBRARY_VARIABLE):
         if not Path(given).is_file():
             raise KernelUnavailable(f"{LIBRARY_VARIABLE} names {given}, which is not a file.")
@@ -45,7 +51,8 @@ def find_library() -> Path:
     raise KernelUnavailable(f"The kernel library has not been built{reason}. {_CURE}")
 
 
-def _load_launcher() -> Any:
+def _load_launcher() -> Callable[..., int]:
+    """Returns `lmcache_ascend_copy` of kernels/launcher.cpp."""
     path = find_library()
     try:
         library = ctypes.CDLL(str(path))
@@ -60,52 +67,62 @@ def _load_launcher() -> Any:
 
 
 class KernelCopier:
-    """Make it on a thread whose device is set."""
+    """Gathers or scatters a whole batch in one launch."""
 
-    def __init__(self, device: torch.device, slots: Collection[Slot], most_planes: int) -> None:
+    kind = CopierKind.KERNEL
+
+    def __init__(
+        self, device: torch.device, streams: Collection[CopyStream], max_planes: int
+    ) -> None:
+        """Serves these streams, for groups of up to `max_planes`. Raises KernelUnavailable.
+
+        Make it on a thread whose device is set.
+        """
         self._launch = _load_launcher()
         properties = torch.npu.get_device_properties(device)
-        self._cores = getattr(properties, "vector_core_num", None) or _FEWEST_VECTOR_CORES
-        words = MAX_RUNS * (_RUN_WORDS + most_planes * _PLANE_WORDS) + MAX_BLOCK_IDS
-        self._device_tables = torch.empty(len(slots), words, dtype=torch.int64, device=device)
+        self._cores = getattr(properties, "vector_core_num", None) or _MIN_VECTOR_CORES
+        words = MAX_RANGES * (_RANGE_WORDS + max_planes * _PLANE_WORDS) + MAX_BLOCK_IDS
+        self._device_tables = torch.empty(len(streams), words, dtype=torch.int64, device=device)
+        # Each stream has one table. The key is not the stream, which would keep its buffers alive.
         self._table_of = {
-            slot.buffer_address: self._device_tables.data_ptr() + index * words * _WORD_BYTES
-            for index, slot in enumerate(slots)
+            stream.staging_address: self._device_tables.data_ptr() + index * words * _WORD_BYTES
+            for index, stream in enumerate(streams)
         }
         self._host_tables = _PinnedTables(words * _WORD_BYTES)
-        self._planes: dict[GroupPlanes, array[int]] = {}
+        self._plane_words: dict[GroupPlanes, array[int]] = {}
 
-    def queue(self, slot: Slot, batch: Batch, to_cache: bool, owner: Owner) -> None:
-        base = 0 if batch.route == DIRECT else slot.buffer_address
+    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Transfer) -> None:
+        """Queues the upload of the batch's table and the launch that reads it."""
+        base = 0 if batch.is_direct else stream.staging_address
         table = array("Q")
-        for run in batch.runs:
-            planes = self._planes.get(run.group) or self._describe(run.group)
+        for blocks in batch.ranges:
+            planes = self._plane_words.get(blocks.group) or self._encode_planes(blocks.group)
             table.fromlist(
                 [
-                    run.group.block_bytes,
-                    base + run.packed,
-                    run.begin,
-                    run.nbytes,
+                    blocks.group.block_bytes,
+                    base + blocks.packed,
+                    blocks.begin,
+                    blocks.nbytes,
                     len(planes) // _PLANE_WORDS,
-                    len(run.block_ids),
+                    len(blocks.block_ids),
                 ]
             )
             table.extend(planes)
-            table.fromlist(run.block_ids)
+            table.fromlist(blocks.block_ids)
         status = self._launch(
-            slot.handle,
+            stream.handle,
             self._cores,
-            self._table_of[slot.buffer_address],
-            self._host_tables.add(table, owner),
+            self._table_of[stream.staging_address],
+            self._host_tables.add(table, transfer),
             len(table) * _WORD_BYTES,
             batch.nbytes,
-            to_cache,
+            transfer.direction is Direction.LOAD,
         )
         acl.check("Launching the copy kernel", status)
 
-    def _describe(self, group: GroupPlanes) -> "array[int]":
-        # Sent with every run, not left on the device: an engine that sleeps discards its memory.
-        words = self._planes[group] = array("Q")
+    def _encode_planes(self, group: GroupPlanes) -> "array[int]":
+        # These words are sent with every range, because vLLM's sleep mode discards device memory.
+        words = self._plane_words[group] = array("Q")
         offset = 0
         for plane in group.planes:
             rows, width, stride = plane.rows_per_block, plane.row_bytes, plane.row_stride
@@ -118,39 +135,46 @@ class KernelCopier:
 
 
 class _Page:
+    """Pinned memory that holds tables back to back, and the transfers that they belong to."""
+
     def __init__(self, nbytes: int) -> None:
         self._memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.address: int = self._memory.data_ptr()
+        memory = (ctypes.c_char * nbytes).from_address(self.address)
+        self.words = memoryview(memory).cast("B").cast("Q")
         self.used = 0
-        self.owners: set[Owner] = set()
+        self.transfers: set[Transfer] = set()
 
 
 class _PinnedTables:
     """Holds tables until the device has fetched them, in pages that are reused oldest first."""
 
-    def __init__(self, largest_table: int) -> None:
-        # torch rounds pinned allocations up like this in any case.
-        self._page_bytes = 1 << (largest_table - 1).bit_length()
-        self._pages = deque(_Page(self._page_bytes) for _ in range(2))
+    def __init__(self, max_table_bytes: int) -> None:
+        # torch rounds a pinned allocation up to a power of two in any case.
+        self._page_bytes = 1 << (max_table_bytes - 1).bit_length()
+        self._pages = deque(_Page(self._page_bytes) for _ in range(_INITIAL_PAGES))
 
-    def add(self, table: "array[int]", owner: Owner) -> int:
+    def add(self, table: "array[int]", transfer: Transfer) -> int:
+        """Returns the address of a pinned copy, which stays intact until the transfer has ended."""
         nbytes = len(table) * _WORD_BYTES
         if self._pages[-1].used + nbytes > self._page_bytes:
-            self._turn_page()
+            self._start_page()
         page = self._pages[-1]
         address = page.address + page.used
-        ctypes.memmove(address, table.buffer_info()[0], nbytes)
-        page.used += -(-nbytes // 64) * 64
-        if owner not in page.owners:
-            # A page lasts for thousands of transfers, and each would keep an event of the device's.
-            page.owners = {owner, *(other for other in page.owners if not other.ended)}
+        first = page.used // _WORD_BYTES
+        page.words[first : first + len(table)] = table  # ctypes.memmove would drop the GIL
+        page.used += -(-nbytes // _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT
+        if transfer not in page.transfers:
+            # Ended transfers are let go here. A page lasts for thousands of transfers, and each
+            # holds an event, of which the device has a limited number.
+            page.transfers = {transfer, *(other for other in page.transfers if not other.ended)}
         return address
 
-    def _turn_page(self) -> None:
+    def _start_page(self) -> None:
         oldest = self._pages[0]
-        if all(owner.ended for owner in oldest.owners):
+        if all(transfer.ended for transfer in oldest.transfers):
             oldest.used = 0
-            oldest.owners.clear()
+            oldest.transfers.clear()
             self._pages.rotate(-1)
         else:
             self._pages.append(_Page(self._page_bytes))

@@ -1,4 +1,8 @@
-"""Describes any paged cache as planes of equally spaced rows."""
+"""Describes any paged KV cache as planes, so that one copy path serves every model.
+
+A plane is one part of one layer's cache, such as its keys, its values or their scales, seen as rows
+of bytes at a fixed stride. A block is the same few rows of each of its group's planes.
+"""
 
 import math
 import sys
@@ -53,8 +57,8 @@ class Paging:
     """What the engine says about one layer's blocks."""
 
     block_size: int
-    num_blocks: int | None = None  # None: it does not say, and then a block is one row
-    page_bytes: Collection[int] = ()  # the sizes that it gives for a block, padded and not
+    num_blocks: int | None = None  # None if the engine does not say; a block is then one row
+    page_bytes: Collection[int] = ()  # a block's size by the engine's account, padded and not
 
 
 def layer_planes(
@@ -79,7 +83,7 @@ def layer_planes(
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """The tensors that hold anything, in a tensor or in nested tuples and lists of them."""
+    """Yields the non-empty tensors of a layer's cache, which may nest in tuples and lists."""
     if isinstance(value, tuple | list):
         for member in value:
             yield from tensors_in(member)
@@ -90,6 +94,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def _claim(owners: dict[int, tuple[str, torch.Tensor]], layer: str, tensor: torch.Tensor) -> bool:
+    """Whether `layer` is the first with this tensor's memory. Records that in `owners`."""
     owner, owned = owners.setdefault(tensor.data_ptr(), (layer, tensor))
     if owner != layer and owned is not tensor:
         raise UnsupportedLayout(
@@ -122,7 +127,10 @@ def _check_storage(tensor: torch.Tensor) -> None:
 
 
 def _with_blocks_first(tensor: torch.Tensor, paging: Paging) -> tuple[torch.Tensor, ...]:
-    """Splits a leading K/V axis off, which is told from the block axis by being too short."""
+    """Returns views whose first axis is the blocks.
+
+    A leading axis of length 2 is taken for K and V, unless the cache may have just two blocks.
+    """
     if tensor.dim() < 2:
         raise UnsupportedLayout(f"a tensor of shape {tuple(tensor.shape)} has no rows")
     merged = len(tensor) == 2 and tensor.dim() > 3 and paging.num_blocks not in (1, 2)
@@ -168,8 +176,8 @@ def _covers(outer: Plane, inner: Plane) -> bool:
 def _blocks_held(planes: list[Plane], num_blocks: int, page_bytes: Collection[int]) -> int:
     """How many blocks a layer's tensors hold, which may be more than the scheduler uses.
 
-    Twice the rows can mean two kernel blocks in a block, or twice the blocks. The size of a page
-    decides, and where it does not, nothing is guessed.
+    A tensor with twice `num_blocks` rows may hold twice the blocks, or split each block into two
+    of the attention kernel's. The size of a page decides, and if it cannot, the layout is refused.
     """
     most = math.gcd(*(len(plane.tensor) for plane in planes))
     if num_blocks <= most < 2 * num_blocks:

@@ -7,21 +7,30 @@ them. A plane that has no such view is copied row by row.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from lmcache_ascend.npu.batches import Batch, Run
+from lmcache_ascend.npu.batches import Batch, BlockRange
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
-from lmcache_ascend.npu.slot import Slot
+from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Transfer
 
-_WORD = 4
-_MOST_UNITS_PER_ROW = 64
-_FEWEST_ROWS_TO_INDEX = 3  # indexing takes two operators
+_WORD = torch.int32.itemsize
+_MAX_UNITS_PER_ROW = 64
+_MIN_ROWS_TO_INDEX = 3  # indexing takes two operators, so fewer rows are copied one by one
+
+
+class _UnitShape(NamedTuple):
+    """A plane's geometry in units. Planes that are alike in this can share an index."""
+
+    rows_per_block: int
+    row_width: int
+    row_stride: int
 
 
 class _PlaneBytes:
-    """A plane's memory, whatever its type."""
+    """A plane's memory as `bytes`, whatever its type, and as `units` where it has such a view."""
 
     def __init__(self, plane: Plane, offset: int) -> None:
         self.offset = offset  # in a packed block
@@ -36,13 +45,14 @@ class _PlaneBytes:
         self.block_bytes = self.rows * self.width
 
         unit = math.gcd(self.width, self.stride)
-        self.shape = (self.rows, self.width // unit, self.stride // unit)
+        self.shape = _UnitShape(self.rows, self.width // unit, self.stride // unit)
         self.units: torch.Tensor | None = None
         aligned = not any(n % _WORD for n in (unit, offset, self.bytes.storage_offset()))
-        if aligned and self.width // unit <= _MOST_UNITS_PER_ROW:
+        if aligned and self.width // unit <= _MAX_UNITS_PER_ROW:
             self.units = self.bytes.view(torch.int32).view(-1, unit // _WORD)
 
     def unit_index(self, block_ids: list[int]) -> torch.Tensor:
+        """The numbers of the units that make up these blocks, on the device."""
         rows, width, stride = self.shape
         row_ids = np.array(block_ids, dtype=np.int64)[:, None] * rows + np.arange(rows)
         index = torch.from_numpy((row_ids[..., None] * stride + np.arange(width)).ravel())
@@ -50,14 +60,18 @@ class _PlaneBytes:
 
 
 class TorchCopier:
+    """Gathers or scatters a batch plane by plane, through the staging buffer."""
+
+    kind = CopierKind.TORCH
+
     def __init__(self) -> None:
         self._planes: dict[GroupPlanes, list[_PlaneBytes]] = {}
 
-    def queue(self, slot: Slot, batch: Batch, to_cache: bool, owner: object) -> None:
-        with slot.torch_operators():
-            for run in batch.runs:
-                packed = slot.buffer[run.packed : run.packed + run.nbytes]
-                _copy_run(self._planes_of(run.group), run, packed, to_cache)
+    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Transfer) -> None:
+        with stream.torch_operators():
+            for blocks in batch.ranges:
+                packed = stream.staging[blocks.packed : blocks.packed + blocks.nbytes]
+                _copy_range(self._planes_of(blocks.group), blocks, packed, transfer.direction)
 
     def _planes_of(self, group: GroupPlanes) -> list[_PlaneBytes]:
         if group not in self._planes:
@@ -70,37 +84,39 @@ class TorchCopier:
         return self._planes[group]
 
 
-def _copy_run(planes: list[_PlaneBytes], run: Run, packed: torch.Tensor, to_cache: bool) -> None:
-    block_bytes = run.group.block_bytes
-    # Only the first and the last block can be cut. These are the places of the others in the run.
-    whole = range(1 if run.begin else 0, (run.begin + run.nbytes) // block_bytes)
-    cut = [place for place in {0, len(run.block_ids) - 1} if place not in whole]
-    start = whole.start * block_bytes - run.begin
-    words = None
-    if whole and block_bytes % _WORD == 0 == (run.packed + start) % _WORD:
+def _copy_range(
+    planes: list[_PlaneBytes], blocks: BlockRange, packed: torch.Tensor, direction: Direction
+) -> None:
+    """Copies whole blocks by index where the plane allows it, and everything else row by row."""
+    block_bytes, block_ids = blocks.group.block_bytes, blocks.block_ids
+    # Positions in `block_ids`. Only the first and the last block can be partly in the range.
+    whole = range(1 if blocks.begin else 0, (blocks.begin + blocks.nbytes) // block_bytes)
+    partial = [position for position in {0, len(block_ids) - 1} if position not in whole]
+    start = whole.start * block_bytes - blocks.begin
+    words = None  # the whole blocks in the staging buffer, one in each row
+    if whole and block_bytes % _WORD == 0 == (blocks.packed + start) % _WORD:
         words = packed[start : start + len(whole) * block_bytes].view(torch.int32)
         words = words.view(len(whole), -1)
 
-    indexes: dict[tuple[int, int, int], torch.Tensor] = {}
+    indexes: dict[_UnitShape, torch.Tensor] = {}
     for plane in planes:
-        by_rows = range(len(run.block_ids))
-        worthwhile = len(whole) * plane.rows >= _FEWEST_ROWS_TO_INDEX
+        worthwhile = len(whole) * plane.rows >= _MIN_ROWS_TO_INDEX
         indexed = words is not None and plane.units is not None and worthwhile
         if words is not None and indexed:
             if plane.shape not in indexes:
-                indexes[plane.shape] = plane.unit_index(run.block_ids[whole.start : whole.stop])
+                indexes[plane.shape] = plane.unit_index(block_ids[whole.start : whole.stop])
             column = words[:, plane.offset // _WORD : (plane.offset + plane.block_bytes) // _WORD]
-            _copy_units(plane.units, indexes[plane.shape], column, to_cache)
-        for place in cut if indexed else by_rows:
-            at = place * block_bytes + plane.offset - run.begin
-            _copy_rows(plane, run.block_ids[place], packed, at, to_cache)
+            _copy_units(plane.units, indexes[plane.shape], column, direction)
+        for position in partial if indexed else range(len(block_ids)):
+            at = position * block_bytes + plane.offset - blocks.begin
+            _copy_rows(plane, block_ids[position], packed, at, direction)
 
 
 def _copy_units(
-    units: torch.Tensor, index: torch.Tensor, column: torch.Tensor, to_cache: bool
+    units: torch.Tensor, index: torch.Tensor, column: torch.Tensor, direction: Direction
 ) -> None:
     dense = torch.empty(len(index), units.shape[1], dtype=units.dtype, device=units.device)
-    if to_cache:
+    if direction is Direction.LOAD:
         dense.view(column.shape).copy_(column)
         units.index_copy_(0, index, dense)
     else:
@@ -109,7 +125,7 @@ def _copy_units(
 
 
 def _copy_rows(
-    plane: _PlaneBytes, block_id: int, packed: torch.Tensor, at: int, to_cache: bool
+    plane: _PlaneBytes, block_id: int, packed: torch.Tensor, at: int, direction: Direction
 ) -> None:
     """Copies a block's rows, which start at `packed[at]`, as far as they lie within `packed`."""
     for row in range(plane.rows):
@@ -117,6 +133,8 @@ def _copy_rows(
         first, last = max(row_at, 0), min(row_at + plane.width, len(packed))
         if first < last:
             start = (block_id * plane.rows + row) * plane.stride + first - row_at
-            in_cache, in_buffer = plane.bytes[start : start + last - first], packed[first:last]
-            target, source = (in_cache, in_buffer) if to_cache else (in_buffer, in_cache)
-            target.copy_(source, non_blocking=True)
+            in_cache, in_staging = plane.bytes[start : start + last - first], packed[first:last]
+            if direction is Direction.LOAD:
+                in_cache.copy_(in_staging, non_blocking=True)
+            else:
+                in_staging.copy_(in_cache, non_blocking=True)

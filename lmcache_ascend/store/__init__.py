@@ -1,1 +1,12 @@
-"""The host store: its protocol, client, launcher, service and tiers."""
+"""The host store: the one process on a host that owns the cached KV.
+
+store.py          takes each message to its owner; start reading there
+engines.py        who is connected
+leases.py         hits, from the lookup (lookup.py) until the last rank has loaded
+reservations.py   saves, from the reservation until the commit
+memory.py         the memory tier, made of index.py, eviction.py, allocator.py and misses.py
+stats.py, events.py   counts for `status`, and KV events
+policy/           what is evicted first
+tiers/            the disk and remote tiers
+process/          the socket loop, the shared pool and Linux's memory
+"""

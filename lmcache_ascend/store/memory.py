@@ -1,210 +1,192 @@
-"""The memory tier: which objects the pool holds, who pins them, and which go first.
+"""The memory tier: takes objects into the pool, and keeps them while they are pinned or wanted.
 
-Nodes form trees, each chunk a child of the one before it. Only an unpinned leaf is evicted, the
-least recently used first, so a prefix loses its tail before its head however it was saved.
+pin_or_add -> reserve -> (the bytes are written) -> publish or abandon -> unpin
 """
 
 import itertools
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from lmcache_ascend.store.manager import Manager, Space, aligned
-from lmcache_ascend.store.objects import Kind, Node, Place, Recent, Stored
+from lmcache_ascend.store.allocator import Allocator
+from lmcache_ascend.store.events import KVEvents
+from lmcache_ascend.store.eviction import Evictor
+from lmcache_ascend.store.index import Index
+from lmcache_ascend.store.misses import MissHistory
+from lmcache_ascend.store.objects import (
+    AbsentObject,
+    Node,
+    NodeId,
+    PoolRange,
+    StoredObject,
+    aligned,
+)
+from lmcache_ascend.store.policy import EvictionPolicy
+from lmcache_ascend.store.stats import Counts
 
-REMEMBERED_PLACES = 1 << 17
 
-
-class Absence(NamedTuple):
-    """Why a place is not in memory."""
-
-    reason: str
-    kinds: tuple[bytes, ...]
-    ancestor: Place | None = None  # where there was no room: the last place that got some
-
-
-class Memory:
+class MemoryTier:
     def __init__(
-        self, manager: Manager, keeps: bool, on_drop: Callable[[Node], None] = lambda node: None
+        self,
+        allocator: Allocator,
+        policy: EvictionPolicy,
+        events: KVEvents,
+        counts: Counts,
+        only_stages: bool,
     ) -> None:
-        self.manager = manager
-        self.nodes: dict[Place, Node] = {}
-        self.absences: Recent[Place, Absence] = Recent(REMEMBERED_PLACES)
+        self.allocator, self.policy = allocator, policy
+        self.only_stages = only_stages  # for lower tiers: a node goes with its last pin
+        self.index = Index()
+        self.misses = MissHistory(self.index)
+        self.num_objects = 0
         self.model_bytes: Counter[str] = Counter()
-        self.counts: Counter[str] = Counter()
-        self.objects = 0
-        self.keeps = keeps  # else the pool only stages for lower tiers
-        self._on_drop = on_drop
-        self._children: dict[Place, int] = {}
-        # Oldest first. Eviction takes out the pinned nodes and the parents that it meets; they
-        # come back when they are unpinned or childless, so none is passed over twice.
-        self._order: OrderedDict[Node, None] = OrderedDict()
+        self._evictor = Evictor(policy, self.index)
+        self._events, self._counts = events, counts
 
-    def pin_place(self, place: Place, previous: bytes, model: str) -> Node:
-        """Pins the place's node, which is made if need be and goes again if it stays empty."""
-        node = self.nodes.get(place)
+    def pin_or_add(self, node_id: NodeId, previous_key: bytes, model: str) -> Node:
+        """Pins the node, which is added if need be and goes again at `unpin` if it stays empty."""
+        node = self.index.nodes.get(node_id)
         if node is None:
-            parent = self._parent(place, previous)
-            node = self.nodes[place] = Node(place, parent, model)
-            if parent:
-                self._children[parent] = self._children.get(parent, 0) + 1
+            parent = None
+            if node_id.is_resume_point:
+                parent = NodeId(node_id.key, node_id.chunk, False)
+            elif previous_key:
+                parent = NodeId(previous_key, node_id.chunk - 1, False)
+            node = Node(node_id, parent and self.misses.nearest_with_room(parent), model)
+            self.index.add(node)
         node.pins += 1
+        self._evictor.on_device.discard(node)
         return node
 
-    def pin(self, nodes: Iterable[Node]) -> None:
+    def pin(self, nodes: Sequence[Node]) -> None:
+        """Keeps these nodes' bytes where they are, until `unpin`."""
         for node in nodes:
             node.pins += 1
+        if self._evictor.on_device:
+            self._evictor.on_device.difference_update(nodes)
+
+    def mark_on_device(self, keys: Sequence[bytes]) -> None:
+        """Has this prompt's chunks evicted first, each until it is next pinned."""
+        found = (self.index.nodes.get(NodeId(key, chunk, False)) for chunk, key in enumerate(keys))
+        nodes = [node for node in found if node is not None]
+        self._evictor.on_device.update(nodes)
+        self._evictor.offer_first(reversed(nodes))
+
+    def unmark_all(self) -> None:
+        self._evictor.on_device.clear()
 
     def unpin(self, nodes: Sequence[Node]) -> None:
-        """Takes them head first. They become the most recently used."""
-        order, unwanted = self._order, []
+        """Takes nodes head first. With its last pin, each is offered for eviction or freed."""
+        kept, unwanted = [], []
         for node in reversed(nodes):
             node.pins -= 1
             if node.pins:
                 continue
-            if node.ready and self.keeps and not node.is_cleared:
-                order[node] = None
-                order.move_to_end(node)
+            if node.ready and not (self.only_stages or node.is_invalid):
+                node.is_candidate = True
+                kept.append(node)
             else:
-                unwanted += self._drop(node)
+                unwanted += self._remove(node)
+        if kept:
+            self.policy.on_release(kept)
+            if self._evictor.on_device:
+                self._evictor.offer_first(kept)
         if unwanted:
-            self.manager.delete(unwanted)
+            self.allocator.free(unwanted)
 
-    def reserve(self, wanted: Sequence[tuple[Node, Kind]]) -> list[Stored]:
-        """Makes room for objects of pinned nodes, in their order, and returns those that fit."""
+    def reserve(self, wanted: Sequence[AbsentObject]) -> list[StoredObject]:
+        """Makes room for these objects in their order, and returns those that fit.
+
+        The caller must `publish` or `abandon` each before it unpins the node.
+        """
         granted = []
         for size, group in itertools.groupby(wanted, _size):
             run = list(group)
-            spaces = self._allocate(size, len(run))
-            for (node, kind), space in zip(run, spaces, strict=False):
-                stored = node.arriving[kind.name] = Stored(node, kind, space)
+            allocations = self.allocator.allocate(size, len(run), self._evict)
+            for absent, allocation in zip(run, allocations, strict=False):
+                stored = StoredObject(absent.node, absent.spec, allocation)
+                absent.node.arriving[absent.spec.name] = stored
                 granted.append(stored)
-            for node, kind in run[len(spaces) :]:
-                ancestor = self._past_refusal(node.parent)
-                self.absences.put(node.place, Absence("no_room", (kind.name,), ancestor))
+            for absent in run[len(allocations) :]:
+                self.misses.note_no_room(absent.node, absent.spec)
         return granted
 
-    def publish(self, objects: Sequence[Stored]) -> None:
+    def publish(self, objects: Sequence[StoredObject]) -> None:
+        """Lets lookups find these reserved objects, whose bytes have been written."""
+        inserted = []
         for stored in objects:
             node = stored.node
-            node.ready[stored.kind.name] = node.arriving.pop(stored.kind.name)
-            self.model_bytes[node.model] += stored.space.size
-            self.absences.entries.pop(node.place, None)
-        self.objects += len(objects)
+            if not (node.ready or node.is_invalid):
+                inserted.append(node)
+            node.ready[stored.spec.name] = node.arriving.pop(stored.spec.name)
+            self.model_bytes[node.model] += stored.allocation.size
+        self.num_objects += len(objects)
+        nodes = [stored.node for stored in objects]
+        self.misses.note_stored(nodes)
+        self._events.note(nodes, is_stored=True)
+        if inserted:
+            self.policy.on_insert(inserted)
 
-    def abandon(self, objects: Sequence[Stored]) -> None:
+    def abandon(self, objects: Sequence[StoredObject]) -> None:
+        """Frees these reserved objects, which nobody is writing any more."""
         for stored in objects:
-            del stored.node.arriving[stored.kind.name]
-        self.manager.delete([stored.space for stored in objects])
+            del stored.node.arriving[stored.spec.name]
+        self.allocator.free([stored.allocation for stored in objects])
+
+    def invalidate(self, nodes: Iterable[Node]) -> None:
+        """Takes pinned nodes out of the index, so that they can be saved anew elsewhere."""
+        for node in nodes:
+            if not node.is_invalid:
+                self._events.note((node,), is_stored=False)
+                self._evictor.remove(node)
+                node.is_invalid = True
 
     def clear(self) -> None:
         """Nothing is found from now on, but what is pinned keeps its bytes until it is unpinned."""
-        nodes = list(self.nodes.values())
+        nodes = list(self.index.nodes.values())
         for node in nodes:
-            self.absences.put(node.place, Absence("evicted", tuple(node.ready)))
+            self.misses.note_evicted(node)
         self.pin(nodes)
-        self.forget(nodes)
+        self.invalidate(nodes)
         self.unpin(nodes)
 
-    def forget(self, nodes: Iterable[Node]) -> None:
-        """Takes pinned nodes out of the index, so that their places can be saved anew."""
-        for node in nodes:
-            if not node.is_cleared:
-                self._unlink(node)
-                node.is_cleared = True
-
     def check_integrity(self, pins: Counter[Node]) -> None:
-        """Checks the books against LMCache's and against the pins that their holders know of."""
-        nodes = set(self.nodes.values()) | set(pins)
+        """Asserts that these are all the pins, and that every byte of the pool is accounted for."""
+        nodes = set(self.index.nodes.values()) | set(pins)
         assert all(node.pins == pins[node] for node in nodes), "a pin has no holder"
-        parents = Counter(node.parent for node in self.nodes.values() if node.parent)
-        assert self._children == parents, "children are miscounted"
+        self.index.check_integrity()
         for node in nodes:
             assert node.pins or (node.ready and not node.arriving), "a reservation has no holder"
-            assert node.pins or node.place in parents or node in self._order, "never evicted"
-        ready = [stored.space for node in nodes for stored in node.ready.values()]
-        arriving = [stored.space for node in nodes for stored in node.arriving.values()]
-        spaces = sorted(ready + arriving, key=lambda space: space.offset)
-        assert all(a.offset + a.size <= b.offset for a, b in itertools.pairwise(spaces)), "overlap"
-        free_bytes = self.manager.size - sum(aligned(space.size) for space in spaces)
-        assert self.manager.census() == (len(spaces), free_bytes), "space is lost"
-        assert (self.objects, self.manager.free_bytes) == (len(ready), free_bytes), "miscounted"
+            is_parent = node.id in self.index.child_counts
+            assert node.pins or is_parent or node.is_candidate, "a node will never be evicted"
+        ready = [stored.allocation for node in nodes for stored in node.ready.values()]
+        arriving = [stored.allocation for node in nodes for stored in node.arriving.values()]
+        self.allocator.check_integrity(ready + arriving)
+        assert self.num_objects == len(ready), "objects are miscounted"
 
-    def _parent(self, place: Place, previous: bytes) -> Place | None:
-        key, chunk, is_resume_point = place
-        if is_resume_point:
-            return self._past_refusal((key, chunk, False))
-        return self._past_refusal((previous, chunk - 1, False)) if previous else None
-
-    def _past_refusal(self, parent: Place | None) -> Place | None:
-        """Bridges the gap in a prefix longer than the pool, lest its tail evict its head."""
-        absence = self.absences.get(parent) if parent else None
-        if parent and absence and absence.reason == "no_room":
-            node = self.nodes.get(parent)
-            if node is None or not (node.ready or node.arriving):
-                return absence.ancestor
-        return parent
-
-    def _allocate(self, size: int, count: int) -> list[Space]:
-        needed = aligned(size)
-        if needed > self.manager.size:
-            return []
-        evicted = self._evict(count * needed - self.manager.free_bytes)
-        # In a full pool most saves fit what they evict, which spares the allocator's work.
-        spaces = [space for space in evicted if space.size == size][:count]
-        if len(spaces) < len(evicted):
-            self.manager.delete(sorted(set(evicted).difference(spaces)))
-        batch = count - len(spaces)
-        while len(spaces) < count:
-            if granted := self.manager.reserve(size, batch):
-                spaces += granted
-            elif batch > 1:
-                batch = 1
-            elif evicted := self._evict(needed):  # the free bytes are not in one piece
-                self.manager.delete(evicted)
-            else:
-                break
-        return spaces
-
-    def _evict(self, wanted_bytes: int) -> list[Space]:
-        """Takes that many bytes from the oldest objects, if it can. The caller gets their space."""
-        evicted: list[Space] = []
-        while wanted_bytes > 0 and self._order:
-            node, _ = self._order.popitem(last=False)
-            if node.pins or node.place in self._children:
-                continue
-            self.absences.put(node.place, Absence("evicted", tuple(node.ready)))
-            for space in self._drop(node):
-                wanted_bytes -= aligned(space.size)
-                evicted.append(space)
-        self.counts["evicted_objects"] += len(evicted)
+    def _evict(self, wanted_bytes: int) -> list[PoolRange]:
+        evicted: list[PoolRange] = []
+        while wanted_bytes > 0 and (node := self._evictor.next_victim()) is not None:
+            self.misses.note_evicted(node)
+            for allocation in self._remove(node):
+                wanted_bytes -= aligned(allocation.size)
+                evicted.append(allocation)
+        self._counts.evicted_objects += len(evicted)
         return evicted
 
-    def _drop(self, node: Node) -> list[Space]:
-        """Forgets an unpinned node, and returns the space to delete."""
-        if not node.is_cleared:
-            self._unlink(node)
-        spaces = [stored.space for stored in node.ready.values()]
+    def _remove(self, node: Node) -> list[PoolRange]:
+        """Forgets an unpinned node. The caller must free or reuse the ranges that it had."""
+        if not node.is_invalid:
+            if self._events.has_subscribers:
+                self._events.note((node,), is_stored=False)
+            self._evictor.remove(node)
+        allocations = []
+        for stored in node.ready.values():
+            allocations.append(stored.allocation)
+            self.model_bytes[node.model] -= stored.allocation.size
         node.ready.clear()
-        self.objects -= len(spaces)
-        self.model_bytes[node.model] -= sum(space.size for space in spaces)
-        return spaces
-
-    def _unlink(self, node: Node) -> None:
-        self._on_drop(node)
-        del self.nodes[node.place]
-        self._order.pop(node, None)
-        if node.parent is None:
-            return
-        self._children[node.parent] -= 1
-        if self._children[node.parent] == 0:
-            del self._children[node.parent]
-            parent = self.nodes.get(node.parent)
-            if parent is not None and not parent.pins and parent not in self._order:
-                self._order[parent] = None
-                self._order.move_to_end(parent, last=False)
+        self.num_objects -= len(allocations)
+        return allocations
 
 
-def _size(wanted: tuple[Node, Kind]) -> int:
-    node, kind = wanted
-    return kind.shape.object_bytes(node.place[1])
+def _size(absent: AbsentObject) -> int:
+    return absent.spec.chunk_bytes or absent.spec.shape.object_bytes(absent.node.id.chunk)

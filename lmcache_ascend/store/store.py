@@ -6,375 +6,242 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from lmcache_ascend.config import Settings
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store.clients import Client, Engine, Lease, Reservation, printable
-from lmcache_ascend.store.lookup import Context, Search, miss
-from lmcache_ascend.store.manager import Manager
-from lmcache_ascend.store.memory import Memory
-from lmcache_ascend.store.objects import Kind, Node, Stored
-from lmcache_ascend.store.pool import Pool
+import msgspec
+
+from lmcache_ascend.client.recipe import Recipe
+from lmcache_ascend.config import StoreSettings
+from lmcache_ascend.config.tiers import is_described
+from lmcache_ascend.core.labels import Medium
+from lmcache_ascend.protocol.messages import (
+    AskStatus,
+    Attach,
+    CancelLease,
+    Clear,
+    Commit,
+    Hello,
+    Lookup,
+    Message,
+    OnDevice,
+    ProtocolError,
+    ReleaseLease,
+    Report,
+    Reserve,
+    Reserved,
+    Status,
+    SwitchOff,
+    TierStatus,
+    Usage,
+    Welcome,
+)
+from lmcache_ascend.store.allocator import Allocator, Pool
+from lmcache_ascend.store.engines import Engine, Engines, Session
+from lmcache_ascend.store.events import KVEvents
+from lmcache_ascend.store.exclusive import Exclusivity
+from lmcache_ascend.store.leases import Leases
+from lmcache_ascend.store.lookup import LookupContext
+from lmcache_ascend.store.memory import MemoryTier
+from lmcache_ascend.store.outbox import Outbox, Outgoing
+from lmcache_ascend.store.policy import make_policy
+from lmcache_ascend.store.reservations import Reservations
+from lmcache_ascend.store.stats import StoreStats
+from lmcache_ascend.store.tiers import Tier
 from lmcache_ascend.store.tiers.lower import LowerTiers
-from lmcache_ascend.store.tiers.specs import describe_tiers
-from lmcache_ascend.store.tiers.tier import Backend
 
-Mail = list[tuple[Hashable, p.Message]]  # each message with the connection that it goes to
-
-_MAX_LABELS = 64
+_COMMIT_SHARE = 0.25  # of `lookup_timeout`: how long a lookup waits for a save that is under way
 
 
 class Store:
-    """Connections are any hashable values. One begins with its `Hello`.
+    """Takes each message to the part of the store that it concerns.
 
-    Call `tick` at `next_deadline`, and after `wake`, which a lower tier's thread calls.
+    A connection is any hashable value, and begins with its `Hello`. `handle`, `disconnect` and
+    `tick` return the messages that the caller must send. Call `tick` at `next_deadline`, and
+    after `wake`, which a lower tier's thread calls.
     """
 
     def __init__(
         self,
-        settings: Settings,
-        pool: Pool | int,
+        settings: StoreSettings,
+        pool: Pool,
         clock: Callable[[], float] = time.monotonic,
-        backends: Sequence[Backend] = (),
+        tiers: Sequence[Tier] = (),
         wake: Callable[[], None] = lambda: None,
     ) -> None:
-        self.pool = pool if isinstance(pool, Pool) else Pool(pool)
+        """Raises ValueError if `eviction_policy` gives no policy. The pool stays the caller's."""
+        policy = make_policy(settings.eviction_policy, pool.size)
         self.generation = secrets.randbits(62) + 1
-        self.notes = list(self.pool.notes)
+        self.notes: list[str] = []  # for every engine's log, and for `status`
         self.foreground = False
-        self.clients: dict[Hashable, Client] = {}
-        self._settings = settings
+        self._settings, self._pool = settings, pool
         self._clock, self._start_time = clock, clock()
-        self._memory = Memory(Manager(self.pool), settings.local_cpu, self._note_drop)
-        self._lower = LowerTiers(
-            self._memory, backends, settings.tier_timeout, clock, wake, self._note_stored
+        self._outbox, self._stats = Outbox(), StoreStats()
+        self._events, counts = KVEvents(self._outbox), self._stats.counts
+        self.engines = Engines()
+        self.memory = MemoryTier(
+            Allocator(pool), policy, self._events, counts, only_stages=not settings.local_cpu
         )
-        self._context = Context(
-            self._memory, self._lower, clock, self.generation, settings.lookup_timeout / 4
-        )
-        self._engines: dict[str, Engine] = {}
-        self._waiting: dict[Lease, float] = {}  # with the time at which each gives up
-        self._changes: dict[Client, dict[bytes, bool]] = {}  # for those that watch
-        self._mail: Mail = []
-        self._counts = self._memory.counts
-        self._missed_lookups: Counter[str] = Counter()
-        self._hit_tokens: Counter[str] = Counter()
-        self._missed_tokens: Counter[str] = Counter()
-        self._asked_tokens = 0
+        self.lower = LowerTiers(self.memory, tiers, counts, settings.tier_timeout, clock, wake)
+        commit_seconds = _COMMIT_SHARE * settings.lookup_timeout
+        context = LookupContext(self.memory, self.lower, clock, self.generation, commit_seconds)
+        self._exclusivity = Exclusivity(settings, pool.size, self.engines, counts)
+        self._leases = Leases(context, self._outbox, self._stats, self._exclusivity)
+        self._reservations = Reservations(self.memory, self.lower, counts, self._leases.resume)
 
-    def handle(self, connection: Hashable, message: p.Message) -> Mail:
+    def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
-        match message, self.clients.get(connection):
-            case p.Lookup() as lookup, Client() as client:
-                self._look_up(client, lookup)
-            case p.Release(lease), Client() as client:
-                self._release(client, lease)
-            case p.Cancel(lease), Client() as client:
-                if lease in client.engine.leases:
-                    self._end(client.engine.leases[lease])
-            case p.Reserve() as reserve, Client() as client:
-                self._send(client, p.Reserved(reserve.ticket, self._reserve(client, reserve)))
-            case p.Commit(ticket, written), Client() as client:
-                self._commit(client, ticket, written)
-            case p.Attach(generation, rank, shard), Client() as client:
-                if generation == self.generation:
-                    self._send_turns(client.engine.attach(client, rank, shard))
-            case p.Detach(problem), Client() as client:
-                client.problem = problem
-                self._give_up_searches(client)
-                self._send_turns(client.engine.detach(client))
-            case p.Report() as report, Client() as client:
-                self._send(client, self._take_report(report))
-            case p.Hello() as hello, None:
+        match message, self.engines.sessions.get(connection):
+            case Lookup() as request, Session() as session:
+                self._leases.look_up(session, request)
+            case ReleaseLease(lease), Session() as session:
+                self._leases.release(session, lease)
+            case CancelLease(lease), Session() as session:
+                self._leases.cancel(session, lease)
+            case Reserve() as reserve, Session() as session:
+                offsets = self._reservations.reserve(session, reserve)
+                self._outbox.send(session, Reserved(reserve.ticket, offsets))
+            case Commit(ticket, written), Session() as session:
+                self._reservations.commit(session, ticket, written)
+            case OnDevice(keys), Session() as session:
+                if self._exclusivity.applies_to(session):
+                    self.memory.mark_on_device(keys)
+            case Attach(generation, rank, shard), Session() as session:
+                if generation == self.generation and session.engine.problem is None:
+                    self._send_shares(session.engine.attach(session, rank, shard))
+                    if self.engines.num_caching > 1:
+                        self.memory.unmark_all()  # one engine may want what another's device holds
+            case SwitchOff(problem), Session() as session:
+                self._switch_off(session.engine, problem)
+            case Report() as report, Session() as session:
+                self._stats.add_report(report)
+                self._outbox.send(session, self._usage())
+            case Hello() as hello, None:
                 self._welcome(connection, hello)
-            case p.AskStatus(), _:
-                self._mail.append((connection, self.status()))
-            case p.Clear(), _:
+            case AskStatus(), _:
+                self._outbox.reply(connection, self.status())
+            case Clear(), _:
                 self._clear(connection)
             case _:
-                raise p.ProtocolError(f"{type(message).__name__} is out of place")
-        return self._collect_mail()
+                raise ProtocolError(f"{type(message).__name__} is out of place")
+        return self._take_outgoing()
 
-    def disconnect(self, connection: Hashable) -> Mail:
-        client = self.clients.pop(connection, None)
-        if client is None:
-            return []
-        self._changes.pop(client, None)
-        self._give_up_searches(client)
-        for lease_id in list(client.engine.leases):
-            self._release(client, lease_id)
-        for ticket in list(client.reservations):
-            self._commit(client, ticket, written=False)
-        self._send_turns(client.engine.detach(client))
-        client.engine.clients.remove(client)
-        if not client.engine.clients:
-            del self._engines[client.hello.engine]
-        return self._collect_mail()
+    def disconnect(self, connection: Hashable) -> list[Outgoing]:
+        """Takes back all that the connection held."""
+        if session := self.engines.sessions.get(connection):
+            self.engines.close_session(session)
+            if session.hello.device_chunks:
+                self.memory.unmark_all()  # nobody will save those chunks again
+            self._events.unsubscribe(session)
+            self._leases.release_all(session)
+            self._reservations.abandon_all(session)
+            self._send_shares(session.engine.detach(session))
+        return self._take_outgoing()
 
-    def tick(self) -> Mail:
-        self._lower.tick()
-        self._resume()
-        return self._collect_mail()
+    def tick(self) -> list[Outgoing]:
+        """Ends the lower tiers' finished tasks, and lets waiting lookups go on."""
+        self.lower.tick()
+        self._leases.resume()
+        return self._take_outgoing()
 
     def next_deadline(self) -> float | None:
-        return min([*self._waiting.values(), *self._lower.deadlines()], default=None)
+        return min(self._leases.deadlines() + self.lower.deadlines(), default=None)
 
-    @property
-    def is_writing(self) -> bool:
-        return self._lower.is_writing
-
-    def status(self) -> p.Status:
-        return p.Status(
+    def status(self) -> Status:
+        stats = self._stats
+        return Status(
             pid=os.getpid(),
             foreground=self.foreground,
             uptime_seconds=self._clock() - self._start_time,
             notes=tuple(self.notes),
-            engines=[engine.status() for engine in self._engines.values()],
-            tiers=self._tiers(),
-            objects=self._memory.objects,
-            leases=self._count_leases(),
-            reservations=sum(len(client.reservations) for client in self.clients.values()),
-            tier_jobs=sum(len(tier.jobs) for tier in self._lower.tiers),
-            counts=dict(+self._counts),
-            missed_lookups=dict(self._missed_lookups),
-            asked_tokens=self._asked_tokens,
-            hit_tokens=dict(self._hit_tokens),
-            missed_tokens=dict(self._missed_tokens),
+            engines=self.engines.status(),
+            tiers=[self._memory_status(), *self.lower.status()],
+            objects=self.memory.num_objects,
+            leases=len(self._leases),
+            reservations=len(self._reservations),
+            tier_jobs=self.lower.num_tasks,
+            counts=stats.counts.nonzero(),
+            missed_lookups=dict(stats.missed_lookups),
+            asked_tokens=stats.asked_tokens,
+            hit_tokens=dict(stats.hit_tokens),
+            missed_tokens=dict(stats.missed_tokens),
         )
 
     def check_integrity(self) -> None:
         """Asserts that every pin and every byte of the pool is accounted for."""
-        pins = Counter(self._lower.pinned())
-        for engine in self._engines.values():
-            for lease in engine.leases.values():
-                assert lease.holders and lease.holders <= set(engine.clients), "a lease is orphaned"
-                pins.update(lease.pinned if lease.found else lease.search.pinned)
-        for client in self.clients.values():
-            for reservation in client.reservations.values():
-                pins.update(reservation.pinned)
-        self._memory.check_integrity(pins)
-
-    def stop_saving(self) -> None:
-        """From now on nothing new goes to lower tiers, so that `is_writing` ends."""
-        self._lower.is_closing = True
-
-    def close_tiers(self) -> None:
-        self._lower.close()
+        self._leases.check_integrity()
+        pins = [*self._leases.pinned(), *self._reservations.pinned(), *self.lower.pinned()]
+        self.memory.check_integrity(Counter(pins))
 
     def close(self) -> None:
-        for lease in list(self._waiting):
-            self._end(lease)
-        self.close_tiers()
-        self._memory.manager.close()
-        self.pool.close()
+        self._leases.close()
+        self.lower.close()
+        self.memory.allocator.close()
 
-    # Leases.
-
-    def _look_up(self, asker: Client, lookup: p.Lookup) -> None:
-        engine = asker.engine
-        if lease := engine.leases.get(lookup.lease):
-            if lease.found:
-                self._send(asker, lease.found)
-            return
-        if not lookup.ranks or not all(rank in engine.ranks for rank in lookup.ranks):
-            self._answer(asker, miss(lookup, self.generation, "ranks_not_ready"))
-            return
-        holders = {engine.ranks[rank] for rank in lookup.ranks}
-        needs = engine.needs_of(holders)
-        search = Search(self._context, lookup, needs, asker.model)
-        lease = Lease(lookup, asker, holders, needs, search, search.run())
-        engine.leases[lookup.lease] = lease
-        self._advance(lease)
-
-    def _advance(self, lease: Lease) -> None:
-        try:
-            self._waiting[lease] = next(lease.steps)
-        except StopIteration as stop:
-            found, lease.pinned = stop.value
-            lease.found = found
-            self._waiting.pop(lease, None)
-            if found.end_chunk == lease.lookup.first_chunk:
-                self._end(lease)
-            else:
-                for client in lease.asker.engine.clients:
-                    if client in lease.holders:
-                        self._send(client, p.Leased(found.lease))
-            self._answer(lease.asker, found)
-
-    def _resume(self) -> None:
-        for lease in list(self._waiting):
-            self._advance(lease)
-
-    def _give_up_searches(self, client: Client) -> None:
-        for lease in list(self._waiting):
-            if client is lease.asker or client in lease.holders:
-                self._end(lease)
-                self._answer(lease.asker, miss(lease.lookup, self.generation, "ranks_not_ready"))
-
-    def _answer(self, asker: Client, found: p.Found) -> None:
-        self._counts["lookups"] += 1
-        if found.miss_reason:
-            self._missed_lookups[found.miss_reason] += 1
-        self._send(asker, found)
-
-    def _release(self, client: Client, lease_id: int) -> None:
-        if lease := client.engine.leases.get(lease_id):
-            lease.holders.discard(client)
-            if not lease.holders:
-                self._end(lease)
-
-    def _end(self, lease: Lease) -> None:
-        del lease.asker.engine.leases[lease.lookup.lease]
-        self._waiting.pop(lease, None)
-        lease.steps.close()
-        if lease.pinned and self._lower.tiers:
-            self._lower.remember(lease.lookup.keys)
-            self._lower.keep(lease.pinned, lease.needs.full + lease.needs.tail, lease.asker.hello)
-        self._memory.unpin(lease.pinned)
-
-    def _count_leases(self) -> int:
-        return sum(len(engine.leases) for engine in self._engines.values())
-
-    # Saves.
-
-    def _reserve(self, client: Client, reserve: p.Reserve) -> list[int]:
-        kinds, memory = client.kinds, self._memory
-        if reserve.ticket in client.reservations:
-            raise p.ProtocolError(f"ticket {reserve.ticket} is in use")
-        offsets = [p.NO_ROOM] * len(reserve.objects)
-        pinned: list[Node] = []
-        absent: list[tuple[Node, Kind]] = []
-        positions: dict[tuple[Node, bytes], int] = {}
-        for position, wanted in enumerate(reserve.objects):
-            if (kind := kinds.get(wanted.group)) is None:
-                continue
-            place = (wanted.key, wanted.chunk, kind.is_resume_point)
-            node = memory.pin_place(place, wanted.previous, client.model)
-            pinned.append(node)
-            if (
-                kind.name in node.ready
-                or kind.name in node.arriving
-                or ((node, kind.name) in positions)
-            ):
-                offsets[position] = p.PRESENT
-            else:
-                absent.append((node, kind))
-                positions[node, kind.name] = position
-        if self._lower.tiers:
-            for wanted in reserve.objects:
-                self._lower.remember([wanted.previous, wanted.key])
-        granted = memory.reserve(absent)
-        for stored in granted:
-            offsets[positions[stored.node, stored.kind.name]] = stored.space.offset
-        self._counts["refused_objects"] += offsets.count(p.NO_ROOM)
-        client.reservations[reserve.ticket] = Reservation(pinned, granted)
-        if not granted:
-            self._commit(client, reserve.ticket, written=True)
-        return offsets
-
-    def _commit(self, client: Client, ticket: int, written: bool) -> None:
-        reservation = client.reservations.pop(ticket, None)
-        if reservation is None:
-            return
-        if written:
-            self._memory.publish(reservation.objects)
-            self._counts["saved_objects"] += len(reservation.objects)
-            self._note_stored(reservation.objects)
-            self._lower.keep(reservation.pinned, list(client.kinds.values()), client.hello)
-        else:
-            self._memory.abandon(reservation.objects)
-        self._resume()
-        self._memory.unpin(reservation.pinned)
-
-    # Everything else.
-
-    def _welcome(self, connection: Hashable, hello: p.Hello) -> None:
-        engine = self._engines.setdefault(hello.engine, Engine())
-        client = Client(connection, hello, engine, printable(hello.model))
-        self.clients[connection] = client
-        engine.clients.append(client)
+    def _welcome(self, connection: Hashable, hello: Hello) -> None:
+        places = [runner.place for runner in self.lower.runners]
+        if not hello.places:  # perhaps from the first release, which only describes its tiers
+            named = tuple(place for place in places if is_described(place, hello.tiers))
+            hello = msgspec.structs.replace(hello, places=named)
+        session = self.engines.open_session(connection, hello)
         if hello.watch:
-            self._changes[client] = {}
-        notes, tiers = list(self.notes), describe_tiers(self._settings)
-        if hello.pool_bytes not in (0, self.pool.wanted_bytes):
-            notes.append(
-                f"joined a running store, whose pool stays at {self.pool.size / 2**30:.3g} GiB; "
-                f"this engine's settings ask for {hello.pool_bytes / 2**30:.3g} GiB"
-            )
-        if hello.tiers and hello.tiers != tiers:
-            notes.append(
-                f"joined a running store, whose lower tiers stay as they are "
-                f"({'; '.join(tiers) or 'none'}): set LMCACHE_ASCEND_STORE to another name "
-                "to use this engine's"
-            )
-        has_lower_tiers = bool(self._lower.tiers)
-        self._send(
-            client, p.Welcome(self.generation, self.pool.size, has_lower_tiers, tuple(notes))
-        )
+            self._events.subscribe(session)
+        notes = self.notes + [
+            f"This engine's KV is not written to the store's tier in {place}, since the engine's "
+            "own settings do not name that tier."
+            for place in places
+            if place not in hello.places
+        ]
+        recipe = Recipe.of(self._settings, self._pool.wanted_bytes).dumps()
+        welcome = Welcome(self.generation, self._pool.size, bool(places), (*notes,), recipe=recipe)
+        self._outbox.send(session, welcome)
+        if session.engine.problem is not None:
+            self._outbox.send(session, SwitchOff(session.engine.problem))
+        elif hello.problem is not None:
+            self._switch_off(session.engine, hello.problem)
 
-    def _send_turns(self, clients: list[Client]) -> None:
-        self._mail += [(client.connection, client.turn) for client in clients if client.turn]
+    def _switch_off(self, engine: Engine, problem: str) -> None:
+        """A hit needs every rank, so one session's problem is the whole engine's."""
+        if engine.problem is not None:
+            return
+        engine.problem = problem
+        for session in engine.sessions:
+            self._leases.refuse_waiting(session)
+            engine.detach(session)
+            self._outbox.send(session, SwitchOff(problem))
 
-    def _take_report(self, report: p.Report) -> p.Usage:
-        self._asked_tokens = _add(self._asked_tokens, report.asked_tokens)
-        pairs = (self._hit_tokens, report.hit_tokens), (self._missed_tokens, report.missed_tokens)
-        for totals, counts in pairs:
-            for label, count in counts.items():
-                if label in totals or len(totals) < _MAX_LABELS:
-                    totals[printable(label)] = _add(totals[printable(label)], count)
-        tiers = self._tiers()
-        return p.Usage(
-            used_bytes={t.name: t.used_bytes for t in tiers if t.used_bytes is not None},
-            limit_bytes={t.name: t.limit_bytes for t in tiers if t.limit_bytes is not None},
-            leases=self._count_leases(),
-            tier_problems={tier.name: tier.problem for tier in tiers[1:]},
-            damaged_objects=self._counts["damaged_objects"],
-        )
-
-    def _tiers(self) -> list[p.TierStatus]:
-        memory, size = self._memory, self.pool.size
-        place = "host memory" + (", huge pages" if self.pool.has_huge_pages else "")
-        used_bytes = size - memory.manager.free_bytes
-        pool = p.TierStatus("memory", place, used_bytes, size, dict(+memory.model_bytes), None)
-        return [pool, *(tier.status() for tier in self._lower.tiers)]
+    def _send_shares(self, ranks: list[Session]) -> None:
+        for session in ranks:
+            if session.share:
+                self._outbox.send(session, session.share)
 
     def _clear(self, connection: Hashable) -> None:
         def finish() -> None:
-            self._memory.clear()  # again, for what was read from the disk meanwhile
-            self._mail.append((connection, self.status()))
+            self.memory.clear()  # again, for what was read from lower tiers meanwhile
+            self._outbox.reply(connection, self.status())
 
-        self._memory.clear()
-        self._lower.clear(finish)
+        self.memory.clear()
+        self.lower.clear(finish)
 
-    def _note_stored(self, objects: Sequence[Stored]) -> None:
-        if self._changes:
-            for node in dict.fromkeys(stored.node for stored in objects):
-                self._note_change(node, is_stored=True)
+    def _usage(self) -> Usage:
+        lower = self.lower.status()
+        tiers = [self._memory_status(), *lower]
+        return Usage(
+            used_bytes={t.name: t.used_bytes for t in tiers if t.used_bytes is not None},
+            limit_bytes={t.name: t.limit_bytes for t in tiers if t.limit_bytes is not None},
+            leases=len(self._leases),
+            tier_problems={tier.name: tier.problem for tier in lower},
+            damaged_objects=self._stats.counts.damaged_objects,
+        )
 
-    def _note_drop(self, node: Node) -> None:
-        if self._changes:
-            self._note_change(node, is_stored=False)
+    def _memory_status(self) -> TierStatus:
+        return TierStatus(
+            name=Medium.MEMORY.value,
+            place="host memory" + (", huge pages" if self._pool.has_huge_pages else ""),
+            used_bytes=self._pool.size - self.memory.allocator.free_bytes,
+            limit_bytes=self._pool.size,
+            model_bytes=dict(+self.memory.model_bytes),
+            problem=None,
+            can_clear=True,
+        )
 
-    def _note_change(self, node: Node, is_stored: bool) -> None:
-        for client, changes in self._changes.items():
-            names = client.engine.needs.full_names or client.engine.needs.tail_names
-            if names and node.ready.keys() >= names and not node.is_cleared:
-                changes[node.place[0]] = is_stored
-
-    def _send(self, client: Client, message: p.Message) -> None:
-        if client.connection in self.clients:
-            self._mail.append((client.connection, message))
-
-    def _collect_mail(self) -> Mail:
-        for client, changes in self._changes.items():
-            if changes:
-                stored = [key for key, is_stored in changes.items() if is_stored]
-                evicted = [key for key, is_stored in changes.items() if not is_stored]
-                self._send(client, p.Changed(stored, evicted))
-                changes.clear()
-        mail, self._mail = self._mail, []
-        return mail
-
-
-def _add(total: int, count: int) -> int:
-    """Within what msgpack can carry, whatever a client reports."""
-    return min(total + max(count, 0), 2**63 - 1)
+    def _take_outgoing(self) -> list[Outgoing]:
+        self._events.flush()
+        return self._outbox.take()

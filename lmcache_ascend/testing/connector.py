@@ -7,7 +7,7 @@ from lmcache_ascend.testing.engine import Engine
 
 KV_TRANSFER_CONFIG = {
     "kv_connector": "LMCacheAscendConnectorV1Dynamic",
-    "kv_role": "kv_both",
+    "kv_role": "kv_producer",
     "kv_connector_module_path": "lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1",
 }
 
@@ -60,4 +60,4 @@ def overwrite_caches(worker: Any) -> None:
 
 def _copy_path(worker: Any) -> tuple[str, str] | None:
     side = worker_side()
-    return side and (side.npu.route, side.npu.copier)
+    return side and (str(side.npu.route), str(side.npu.copier))

@@ -1,6 +1,6 @@
 """A test's handle on the NPU: the device itself and, on the fake, its switches and counters."""
 
-from typing import Any
+from types import ModuleType
 
 from lmcache_ascend.testing import emulator, simulation
 
@@ -37,21 +37,21 @@ class Npu:
         import torch
 
         if self.is_fake:
-            self._runtime().reset()  # first, so that no switch stands in the way of that work
+            self._runtime().reset()  # comes first, or a fault switch could block the queued work
             self._streams().reset()
             self.reset_counters()
         else:
             torch.npu.synchronize()
         torch.npu.set_device(self.device)
 
-    def _runtime(self) -> Any:
+    def _runtime(self) -> emulator.Emulator:
         if not self.is_fake:
             raise RuntimeError(
                 "only the fake NPU has switches and counters: mark the test fake_npu"
             )
         return emulator.load()
 
-    def _streams(self) -> Any:
+    def _streams(self) -> ModuleType:
         from lmcache_ascend.testing.fake import streams
 
         return streams

@@ -12,20 +12,20 @@ import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lmcache_ascend.npu.build import LAUNCHER, source_dir
 
 RUNTIME = "libascendcl.so"
-PAGEABLE, DEVICE, PINNED, REGISTERED = range(4)
+PAGEABLE, DEVICE, PINNED, REGISTERED = range(4)  # the kinds of memory that the runtime knows
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 
 Callback = ctypes.CFUNCTYPE(None, c_void_p)
 
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-Wall", "-Wextra", "-Werror=narrowing", "-pthread")
 _OUT = POINTER(c_void_p)
-# Name: the result's type, then the arguments'.
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+# For each function: the type of its result, then the types of its arguments.
+_SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "aclGetRecentErrMsg": (c_char_p,),
     "aclrtGetSocName": (c_char_p,),
     "aclrtSetDevice": (c_int32, c_int32),
@@ -125,6 +125,7 @@ class Emulator:
 
 @functools.cache
 def load() -> Emulator:
+    """Returns this process's one emulator, which is built first if it is not in the cache."""
     return Emulator(build())
 
 
@@ -134,7 +135,10 @@ def cache_dir() -> Path:
 
 
 def build(flags: Sequence[str] = ()) -> Path:
-    """The folder with both libraries, built with these further flags unless they are cached."""
+    """Builds the runtime and the kernel with these extra g++ flags, and returns their folder.
+
+    A build of the same sources and flags is reused.
+    """
     folder = cache_dir() / f"emulator-{_fingerprint(flags)}"
     if folder.is_dir():
         return folder

@@ -16,6 +16,8 @@ import cloudpickle
 
 from lmcache_ascend.testing.process import LoggedProcess
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # of the demo and the benchmark
+
 T = TypeVar("T")
 
 # Small, so that an engine starts quickly. Every one can be overridden.
@@ -25,6 +27,11 @@ DEFAULT_ARGUMENTS: dict[str, Any] = {
     "max_model_len": 4096,
     "max_num_batched_tokens": 512,
     "max_num_seqs": 8,
+}
+# The arguments for the one kind of graph that the fake NPU runs: whole decode steps, not compiled.
+DECODE_GRAPHS: dict[str, Any] = {
+    "enforce_eager": False,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "LMCACHE_TRACK_USAGE": "false"}
 SHUTDOWN_GRACE_S = 30.0
@@ -37,7 +44,13 @@ class Completion:
     logprobs: list[dict[int, float]]  # for each generated token, the likeliest candidates
     prompt_token_ids: list[int] = field(repr=False)
     num_cached_tokens: int
-    seconds: float = field(compare=False)  # that the whole call took, inside the engine's process
+    seconds: float = field(compare=False)  # the whole call, timed in the engine's process
+
+
+@dataclass(frozen=True)
+class Embedding:
+    values: list[float] = field(repr=False)
+    num_cached_tokens: int
 
 
 class Engine:
@@ -54,7 +67,7 @@ class Engine:
     ) -> None:
         self._timeout_s = timeout_s
         self._connection, theirs = Pipe()
-        # vLLM asks for this before it sends a function to its workers.
+        # Without insecure serialization, vLLM refuses to send a function to its workers.
         base = os.environ | NO_USAGE_REPORTS | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
         with theirs:
             command = [sys.executable, "-c", _CHILD, str(theirs.fileno())]
@@ -78,6 +91,10 @@ class Engine:
     def generate_batch(self, prompts: list[Any], **sampling: Any) -> list[Completion]:
         return self.call(_generate, prompts, **sampling)
 
+    def embed(self, prompt: Any) -> Embedding:
+        """For an engine started with `runner="pooling"`. It takes the prompts of `generate`."""
+        return self.call(_embed, prompt)
+
     def reset_prefix_cache(self, **options: Any) -> bool:
         return self.call(lambda llm: bool(llm.reset_prefix_cache(**options)))
 
@@ -97,6 +114,7 @@ class Engine:
         return self.process.read_log()
 
     def close(self) -> None:
+        """Lets the engine shut down, then kills whatever is left of its processes."""
         self._connection.close()
         self.process.end(SHUTDOWN_GRACE_S)
 
@@ -156,6 +174,7 @@ def _serve(descriptor: int) -> None:
 
 
 def _attempt(action: Callable[[], Any]) -> tuple[bool, Any]:
+    """Returns True and the result, or False and the traceback."""
     try:
         return True, action()
     except Exception:
@@ -163,6 +182,8 @@ def _attempt(action: Callable[[], Any]) -> tuple[bool, Any]:
 
 
 def _call(subject: Any, call: bytes) -> bytes:
+    """Runs a pickled call on the LLM or a worker, and pickles the outcome as `_attempt` has it."""
+
     def run() -> bytes:
         function, args, kwargs = pickle.loads(call)
         return bytes(cloudpickle.dumps((True, function(subject, *args, **kwargs))))
@@ -178,6 +199,15 @@ def _call_in_worker(worker: Any, call: bytes) -> bytes:
         return _call(worker, call)
 
 
+def _as_prompt(prompt: Any) -> Any:
+    return {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+
+
+def _embed(llm: Any, prompt: Any) -> Embedding:
+    (result,) = llm.embed(_as_prompt(prompt), use_tqdm=False)
+    return Embedding(list(result.outputs.embedding), result.num_cached_tokens or 0)
+
+
 def _generate(llm: Any, prompts: list[Any], **sampling: Any) -> list[Completion]:
     import vllm
     from vllm.lora.request import LoRARequest
@@ -187,7 +217,7 @@ def _generate(llm: Any, prompts: list[Any], **sampling: Any) -> list[Completion]
         name = str(lora_request)
         lora_request = LoRARequest(name, zlib.crc32(name.encode()) // 4 + 1, name)
     params = vllm.SamplingParams(**{"temperature": 0, "max_tokens": 8, "logprobs": 5} | sampling)
-    prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    prompts = [_as_prompt(prompt) for prompt in prompts]
     start = time.perf_counter()
     results = llm.generate(prompts, params, lora_request=lora_request, use_tqdm=False)
     seconds = time.perf_counter() - start

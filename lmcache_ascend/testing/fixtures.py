@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
@@ -17,6 +17,8 @@ from lmcache_ascend.testing.engine import Engine
 from lmcache_ascend.testing.models import write_tiny_lora, write_tiny_model
 from lmcache_ascend.testing.server import Server
 from lmcache_ascend.testing.store import private_store as private_store
+
+_Vllm = TypeVar("_Vllm", Engine, Server)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -96,11 +98,11 @@ def start_server(tmp_path: Path) -> Iterator[Callable[..., Server]]:
     yield from _starter(Server, tmp_path)
 
 
-def _starter(kind: type[Engine] | type[Server], folder: Path) -> Iterator[Callable[..., Any]]:
+def _starter(kind: type[_Vllm], folder: Path) -> Iterator[Callable[..., _Vllm]]:
     logs = (folder / f"{kind.__name__.lower()}-{n}" / "vllm.log" for n in itertools.count())
     with contextlib.ExitStack() as running:
 
-        def start(model: str | Path, **options: Any) -> Any:
+        def start(model: str | Path, **options: Any) -> _Vllm:
             return running.enter_context(kind(model, log=next(logs), **options))
 
         yield start

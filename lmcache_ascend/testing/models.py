@@ -10,6 +10,8 @@ import string
 from pathlib import Path
 from typing import Any
 
+from lmcache_ascend.testing import modelslim
+
 VOCAB_SIZE = 512
 
 # Where an image goes in a prompt for the vision model.
@@ -42,6 +44,23 @@ _COMMON: dict[str, Any] = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_MLA = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 4,
+    "n_routed_experts": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    # vLLM needs these two in the file, though transformers does not.
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
 _DELTA_NET = {
     "head_dim": 64,
     "linear_key_head_dim": 128,
@@ -53,22 +72,12 @@ _DELTA_NET = {
 # For each kind, transformers' model type and its settings.
 _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("qwen3", {"head_dim": 64}),
-    "mla": (
+    "mla": ("deepseek_v3", _MLA),
+    "mtp": (
         "deepseek_v3",
-        {
-            "num_key_value_heads": 4,
-            "q_lora_rank": 64,
-            "kv_lora_rank": 512,
-            "qk_rope_head_dim": 64,
-            "qk_nope_head_dim": 128,
-            "v_head_dim": 128,
-            "first_k_dense_replace": 4,
-            "n_routed_experts": 8,
-            "n_group": 1,
-            "topk_group": 1,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-        },
+        # Narrower experts would not take the fused int8 operator that DeepSeek's own do.
+        _MLA
+        | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "num_nextn_predict_layers": 1},
     ),
     "window": (
         "gemma3_text",
@@ -102,9 +111,14 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
             },
         },
     ),
-    "draft": ("llama", {"head_dim": 64, "num_hidden_layers": 1}),  # EAGLE's, for "dense"
+    "draft": ("llama", {"head_dim": 64, "num_hidden_layers": 1}),  # EAGLE's draft for "dense"
 }
 KINDS = tuple(_KINDS)
+_QUANTIZATIONS = {
+    "dense": modelslim.QUANTIZATIONS,
+    "mla": ("W8A8", "W8A8_MIX"),
+    "mtp": ("W8A8", "W8A8_MIX"),
+}
 
 # An image takes one token for each 32 x 32 pixels.
 _PATCHES = {"patch_size": 16, "temporal_patch_size": 2}
@@ -120,10 +134,17 @@ _VISION_TOWER = {
 }
 
 
-def write_tiny_model(kind: str, folder: Path, *, seed: int = 0, **settings: Any) -> Path:
-    """Writes a bfloat16 checkpoint and its tokenizer. `settings` change its configuration."""
+def write_tiny_model(
+    kind: str, folder: Path, *, seed: int = 0, quantization: str | None = None, **settings: Any
+) -> Path:
+    """Writes a bfloat16 checkpoint and its tokenizer. `settings` change its configuration.
+
+    With `quantization` ("W8A8", "W8A8_MIX" or "C8"), the same weights are in ModelSlim's format.
+    """
     if kind not in KINDS:
         raise ValueError(f"there is no tiny model of kind {kind!r}; choose from {KINDS}")
+    if quantization not in (choices := (None, *_QUANTIZATIONS.get(kind, ()))):
+        raise ValueError(f"the {kind} model has no {quantization!r} form; choose from {choices}")
     import torch
     import transformers
 
@@ -137,9 +158,11 @@ def write_tiny_model(kind: str, folder: Path, *, seed: int = 0, **settings: Any)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = factory.from_config(config, dtype=torch.bfloat16)
-        weights = _eagle_weights(model) if kind == "draft" else None
+        weights = {"draft": _eagle_weights, "mtp": _mtp_weights}.get(kind, lambda _: None)(model)
     model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
+    if quantization:
+        modelslim.quantize(folder, quantization)
     return folder
 
 
@@ -176,6 +199,24 @@ def _eagle_weights(llama: Any) -> dict[str, Any]:
     return {**weights, "fc.weight": 0.1 * torch.randn(width, 2 * width).bfloat16()}
 
 
+def _mtp_weights(deepseek: Any) -> dict[str, Any]:
+    """Adds the layer for multi-token prediction, which transformers lacks, after the last one."""
+    import torch
+
+    width, last = deepseek.config.hidden_size, deepseek.model.layers[-1]
+    layer = {name: weight.flip(0) for name, weight in last.state_dict().items()}
+    layer |= {
+        f"{norm}.weight": torch.ones(width) for norm in ("enorm", "hnorm", "shared_head.norm")
+    }
+    layer |= {
+        "eh_proj.weight": 0.1 * torch.randn(width, 2 * width),
+        "embed_tokens.weight": deepseek.model.embed_tokens.weight.data.clone(),
+        "shared_head.head.weight": deepseek.lm_head.weight.data.clone(),
+    }
+    prefix = f"model.layers.{deepseek.config.num_hidden_layers}."
+    return deepseek.state_dict() | {prefix + name: w.bfloat16() for name, w in layer.items()}
+
+
 def _with_vision_tower(text_settings: dict[str, Any]) -> dict[str, Any]:
     names = ("vision_start", "vision_end", "image", "video")
     first = _SPECIAL_TOKENS.index("<|vision_start|>")
@@ -201,7 +242,7 @@ def _vision_processor(tokenizer: Any) -> Any:
 
 
 def _tokenizer() -> Any:
-    """Any text can be written in it: it has every byte, and pairs of letters fill the rest."""
+    """Encodes any text: it has a token for every byte, and pairs of letters fill the rest."""
     import tokenizers
     import transformers
 

@@ -1,4 +1,4 @@
-"""A child process with its log in a file, which ends together with all that it started."""
+"""Runs a child process with its output in a log file, and ends it with all its descendants."""
 
 import contextlib
 import os
@@ -61,7 +61,7 @@ class LoggedProcess:
         self._child.terminate()
 
     def end(self, grace_s: float) -> None:
-        """Gives the child that long to leave by itself, then kills what remains of its group."""
+        """Gives the child `grace_s` seconds to exit, then kills what remains of its group."""
         if self._ended:
             return
         try:
@@ -69,13 +69,13 @@ class LoggedProcess:
                 self._child.wait(grace_s)
         finally:
             self._ended = True
-            self._kill_all_but_the_cleaner()
+            self._kill_all_but_the_resource_tracker()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._child.wait()
 
-    def _kill_all_but_the_cleaner(self) -> None:
-        """Python's resource tracker outlives the rest to remove their shared memory. Let it."""
+    def _kill_all_but_the_resource_tracker(self) -> None:
+        """Spares Python's resource tracker, which then removes the others' shared memory."""
         deadline = time.monotonic() + _CLEAN_UP_S
         while (members := self._group()) and time.monotonic() < deadline:
             for member in members:

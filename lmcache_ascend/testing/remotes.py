@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
@@ -23,16 +24,28 @@ SECRET = "not-a-real-secret"
 _INSTALLED = Path(sys.prefix, "servers")  # by scripts/install-test-servers.sh
 
 
+def skip_outside_ci(reason: str) -> NoReturn:
+    """Skips the test. In CI the test fails instead, because nobody would notice a skip there."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def find_program(*names: str) -> str:
     """Skips the test if there is none, except in CI, where it fails."""
     folders = [_INSTALLED / "bin", _INSTALLED / "python/mooncake", os.environ.get("PATH", "")]
     for name in names:
         if program := shutil.which(name, path=os.pathsep.join(map(str, folders))):
             return program
-    message = f"{names[0]} is not installed: run scripts/install-test-servers.sh"
-    if os.environ.get("CI"):
-        pytest.fail(message)
-    pytest.skip(message)
+    skip_outside_ci(f"{names[0]} is not installed: run scripts/install-test-servers.sh")
+
+
+def find_conda_python() -> str:
+    """conda-forge's build of this Python's minor version. Skips or fails as `find_program` does."""
+    program = _INSTALLED / "conda-python/bin/python"
+    if not program.exists():
+        skip_outside_ci("conda's Python is not installed: run scripts/install-test-servers.sh")
+    return str(program)
 
 
 def free_ports(count: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""One rank's caches for real models, as vllm-ascend lays them out, without vLLM or weights."""
+"""Allocates one rank's caches as vllm-ascend does for real models, without vLLM or weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -57,7 +57,7 @@ def _qwen3_32b_tp4(pages: Pages) -> Layout:
 
 
 def _deepseek_v4(pages: Pages) -> Layout:
-    """Flash, at a block size of 32. All groups overlay the same pages."""
+    """DeepSeek-V4-Flash, at a block size of 32. All groups overlay the same pages."""
     large, small = pages(22, 32768), pages(21, 4160)
     latent = torch.bfloat16, (32, 1, 512)
     index = _side_by_side(small, (torch.int8, (32, 1, 128)), (torch.float16, (32, 1, 1)))

@@ -1,4 +1,4 @@
-"""Switches the fake NPU on, for this process or for the ones that it starts."""
+"""Switches the fake NPU on, for this process or for its subprocesses."""
 
 import importlib
 import importlib.machinery
@@ -35,9 +35,9 @@ def has_real_torch_npu() -> bool:
 def environment(
     chip: str | None = None, devices: int | None = None, **switches: int
 ) -> dict[str, str]:
-    """This process's environment, plus what puts a subprocess and its own on the fake NPU.
+    """Returns `os.environ`, plus the variables that put a subprocess on the fake NPU.
 
-    What is not given is inherited from a simulation that is active, or else is two A2 devices.
+    The chip, devices and switches default to an active simulation's, or else to two A2 devices.
     """
     if has_real_torch_npu():
         raise SimulationError(

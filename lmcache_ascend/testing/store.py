@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import pytest
 
+from lmcache_ascend.client import admin
+from lmcache_ascend.client.address import Address
 from lmcache_ascend.config import Settings
-from lmcache_ascend.store import admin
-from lmcache_ascend.store.address import Address
-from lmcache_ascend.store.protocol import Status
+from lmcache_ascend.protocol.messages import Status
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 120.0
 def wait_until(
     condition: Callable[[], T | None], what: str, seconds: float = PATIENCE_SECONDS
 ) -> T:
-    """The condition's first true value."""
+    """Polls the condition and returns its first true value. Fails the test after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds:g} s in vain for {what}"
@@ -59,18 +59,19 @@ class PrivateStore:
         }
 
     def settings(self, **changes: Any) -> Settings:
+        """As `env`, for a client in this process."""
         settings = Settings(store_dir=str(self.directory), max_local_cpu_size=self._pool_gib)
         return dataclasses.replace(settings, **changes)
 
     def status(self) -> Status:
-        """Waits for the store to be there."""
+        """Waits for a store to answer."""
         return wait_until(lambda: admin.read_status(self.settings(), PATIENCE_SECONDS), "a store")
 
     def wait_for(self, condition: Callable[[Status], object], what: str = "a status") -> Status:
         return wait_until(lambda: status if condition(status := self.status()) else None, what)
 
     def wait_until_idle(self) -> Status:
-        """Until no lease or reservation is held, and lower tiers have all that they will get."""
+        """Waits until no lease or reservation is held, and no lower tier has work left."""
         return self.wait_for(
             lambda status: not (status.leases or status.reservations or status.tier_jobs),
             "the store's leases, reservations and writes to end",
@@ -86,7 +87,7 @@ class PrivateStore:
         return Address.of(self.settings()).file("log").read_text()
 
     def close(self) -> None:
-        """Once its clients have gone: asserts that the store did not fail, and that it leaves."""
+        """Call it once the clients have gone. Asserts that the store did not fail, and exits."""
         try:
             wait_until(lambda: not self._processes(), "the store to leave its last client", 60)
             for log in self.directory.glob("*/*.log"):

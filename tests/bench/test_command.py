@@ -32,7 +32,7 @@ def test_a_part_as_json_and_no_store_call_on_a_step_with_nothing_to_do(tmp_path)
 
 
 @pytest.mark.parametrize("version, cure", [(None, "prepare"), ("0.9.2+empty", "0.35 or later")])
-def test_without_a_vllm_that_has_the_rival(monkeypatch, capsys, version, cure):
+def test_without_a_vllm_that_the_benchmark_supports(monkeypatch, capsys, version, cure):
     monkeypatch.setattr(install, "installed_version", lambda name: version)
     assert bench.main([]) == 1
     assert cure in capsys.readouterr().err

@@ -1,6 +1,6 @@
 import pytest
 
-from lmcache_ascend.cli.bench.results import Invalid, compare, interleave, table
+from lmcache_ascend.bench.results import Invalid, compare, interleave, table
 
 
 def test_a_cost_is_set_beside_the_cheapest_baseline():
@@ -31,3 +31,9 @@ def test_trials_take_turns_to_go_first_and_the_warm_up_does_not_count():
     trials = {name: lambda n, name=name: order.append(name) or n for name in "ab"}
     assert interleave(trials, rounds=2) == {"a": [1, 2], "b": [1, 2]}
     assert "".join(order) == "abbaab"
+
+
+def test_a_released_name_stays_in_the_json_and_is_printed_plainly():
+    result = compare("Disk, beside the rival", "GB/s", [2], {"files": [1]})
+    assert result.as_json()["name"] == "Disk, beside the rival"
+    assert "Disk, beside OffloadingConnector" in table([result])

@@ -1,4 +1,3 @@
-import argparse
 import json
 import os
 import socket
@@ -9,7 +8,8 @@ import pytest
 
 from lmcache_ascend import testing
 from lmcache_ascend.cli import doctor
-from lmcache_ascend.cli.doctor import findings, host, packages, probes
+from lmcache_ascend.cli.doctor import findings, host, model, packages, probes
+from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.config import Settings
 
 
@@ -18,7 +18,7 @@ def by_name(found):
 
 
 def probe(name, timeout=600, **settings):
-    options = argparse.Namespace(device=0, timeout=timeout)
+    options = Options(device=0, timeout_seconds=timeout)
     return by_name(probes.run(name, Settings(**settings), options))
 
 
@@ -51,6 +51,8 @@ def test_the_driver_and_cann_versions_are_read(shadow, tmp_path, monkeypatch):
 
 def test_a_pool_that_does_not_fit_is_a_warning():
     assert by_name(host.memory(Settings(max_local_cpu_size=1e6)))["room for a pool"].cure
+    auto = by_name(host.memory(Settings(max_local_cpu_size="auto")))["room for a pool"]
+    assert "auto takes at most" in auto.detail
     assert not by_name(host.memory(Settings(max_local_cpu_size=0.01)))["room for a pool"].cure
 
 
@@ -117,6 +119,96 @@ def test_settings_that_cannot_work_fail(without_probes, monkeypatch, capsys, var
     assert [row["section"] for row in report["findings"] if row["level"] == "problem"] == [
         "Settings"
     ]
+
+
+OURS = {"kv_connector": "LMCacheAscendConnectorV1Dynamic", "kv_role": "kv_producer"}
+OTHER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}
+
+
+def multi(*children, role="kv_producer"):
+    extra = {"connectors": children}
+    return {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": extra}
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "role"),
+    [
+        (OURS, "info", "info"),
+        (multi(OTHER, OURS), "info", "info"),
+        (OTHER | {"kv_role": "kv_bothh"}, "problem", "problem"),
+        (OURS | {"kv_role": ["kv_both"]}, "info", "problem"),
+        ({"kv_connector": OURS["kv_connector"]}, "info", "problem"),
+        (OURS | {"kv_connector": "LMCacheAscendConnectorV1"}, "problem", "info"),
+        (OURS | {"kv_connector_module_path": "lmcache_ascend"}, "problem", "info"),
+        ({"kv_role": "kv_bothh"}, "warning", "problem"),
+        (multi(OTHER), "problem", "info"),
+        (multi(OTHER, OURS | {"kv_role": "both"}), "info", "problem"),
+        (multi(OTHER, OURS | {"kv_role": "kv_both"}), "info", "warning"),
+    ],
+)
+def test_the_connectors_name_and_role_are_checked(without_probes, capsys, line, name, role):
+    status = doctor.main(["--json", "--kv-transfer-config", json.dumps(line)])
+    levels = {row["name"]: row["level"] for row in json.loads(capsys.readouterr().out)["findings"]}
+    assert (levels["kv_connector"], levels["kv_role"]) == (name, role)
+    assert status == ("problem" in (name, role))
+
+
+@pytest.fixture
+def examine(monkeypatch, capsys):
+    """Gives the doctor's exit status, and its findings on the model other than plain facts."""
+    run = probes.run
+    monkeypatch.setattr(
+        probes, "run", lambda name, *rest: run(name, *rest) if name == "model" else ()
+    )
+
+    def examine(*arguments):
+        status = doctor.main(["--json", "--model", *map(str, arguments)])
+        output = capsys.readouterr().out
+        assert "hunter2" not in output
+        rows = json.loads(output)["findings"]
+        return status, [r for r in rows if r["section"] == "Model" and r["level"] != "info"]
+
+    return examine
+
+
+@pytest.mark.slow
+def test_a_model_gets_the_verdicts_of_start_up(examine, tiny_model):
+    status, (c8,) = examine(tiny_model("dense", quantization="C8"))
+    assert (status, c8["name"], c8["level"]) == (1, "C8", "problem")
+    assert "without C8" in c8["cure"]
+
+    mix = tiny_model("dense", quantization="W8A8_MIX")
+    assert examine(mix) == (0, [])
+    status, (static,) = examine(
+        mix, "--kv-transfer-config", json.dumps(OURS | {"kv_role": "kv_both"})
+    )
+    assert (status, static["level"]) == (0, "warning")
+    assert "W8A8_MIX" in static["detail"] and "kv_producer" in static["cure"]
+
+
+@pytest.mark.slow
+def test_what_upstream_refuses_of_the_engines_options_is_a_problem(examine, tiny_model):
+    balance = json.dumps({"scheduler_config": {"enable_balance_scheduling": True}})
+    status, (refusal,) = examine(tiny_model("dense"), "--", "--additional-config", balance)
+    assert status == 1 and "kv_both" in refusal["detail"]
+
+
+@pytest.mark.slow
+def test_a_whole_serve_line_is_read_and_an_engine_that_would_not_cache_is_a_problem(
+    examine, tiny_model
+):
+    drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
+    line = "--port 8000 --api-key=hunter2 --pipeline_parallel_size 2 --no-async-scheduling"
+    status, (off,) = examine(tiny_model("mtp"), "--", *line.split(), "--speculative-config", drafts)
+    assert status == 1 and off["detail"].startswith("Caching would be off: with pipeline stages")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", ["kv_conector_module_path", "kv_load_failure_policy"])
+def test_vllm_reads_the_rest_of_the_launch_line(wrong):
+    assert list(model.check_transfer_config(OURS)) == []
+    (found,) = model.check_transfer_config(OURS | {wrong: "recomput"})
+    assert found.level == "problem" and wrong in found.detail
 
 
 def test_secrets_quoted_by_other_libraries_are_hidden():

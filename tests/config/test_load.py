@@ -10,7 +10,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from lmcache_ascend.config import Settings, SettingsError, foreign, load_settings, redact
-from lmcache_ascend.config.settings import KNOWN
+from lmcache_ascend.config.settings import FIELDS, variable
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\
@@ -20,7 +20,9 @@ max_local_cpu_size: 5
 local_disk: /data/kv
 max_local_disk_size: 200
 """
-EXPECTED = Settings(512, 5.0, local_cpu=False, local_disk="/data/kv", max_local_disk_size=200.0)
+EXPECTED = Settings(
+    chunk_size=512, local_cpu=False, local_disk="/data/kv", max_local_disk_size=200.0
+)
 
 
 @pytest.fixture
@@ -64,7 +66,9 @@ def test_an_empty_value_is_unset_and_none_is_off(from_file):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
         ("# 缓存\n" + CLEAN).encode("gbk"),
+        "# 缓存\n" + CLEAN,
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", " \t\n").replace(": ", ":\t"),
         CLEAN.replace(" ", "\u00a0"),
@@ -87,9 +91,10 @@ def test_an_empty_file(from_file, content):
 
 
 @pytest.mark.parametrize(
-    ("variable", "text", "name", "value"),
+    ("suffix", "text", "name", "value"),
     [
         ("MAX_LOCAL_CPU_SIZE", "512MB", "max_local_cpu_size", 0.5),
+        ("MAX_LOCAL_CPU_SIZE", " Auto", "max_local_cpu_size", "auto"),
         ("MAX_LOCAL_CPU_SIZE", "1Ti", "max_local_cpu_size", 1024),
         ("MAX_LOCAL_CPU_SIZE", '"20"\r', "max_local_cpu_size", 20),
         ("ASCEND_TIER_TIMEOUT", "250ms", "tier_timeout", 0.25),
@@ -101,10 +106,10 @@ def test_an_empty_file(from_file, content):
         ("REMOTE_URL", "REDIS://:p%2Fw@[::1]:1/0", "remote_url", "redis://:p%2Fw@[::1]:1/0"),
     ],
 )
-def test_values(monkeypatch, variable, text, name, value):
+def test_values(monkeypatch, suffix, text, name, value):
     monkeypatch.setenv("HOME", "/home/ann")
     monkeypatch.chdir("/")
-    assert getattr(load_settings({}, {f"LMCACHE_{variable}": text}), name) == value
+    assert getattr(load_settings({}, {f"LMCACHE_{suffix}": text}), name) == value
 
 
 @pytest.mark.parametrize(
@@ -120,10 +125,9 @@ def test_values(monkeypatch, variable, text, name, value):
     ],
 )
 def test_a_wrong_value_is_named_with_its_source(from_file, key, value, allowed):
-    variable = KNOWN[key].variable
     loads = {
         f"{key} in .*lmcache.yaml, line 2": lambda: from_file(f"\n{key}: {value}"),
-        f"{variable} in the environment": lambda: load_settings({}, {variable: value}),
+        f"{variable(key)} in the environment": lambda: load_settings({}, {variable(key): value}),
         f"{key} in kv_connector_extra_config": lambda: load_settings({key: value}, {}),
     }
     for place, load in loads.items():
@@ -230,6 +234,8 @@ def test_keys_of_other_programs_are_left_alone():
         "extra_config: '{password: hunter2'",
         "l2_adapters: [{type: valkey, password: hunter2}]",
         "l2_adapters: [{password: hunter2}]",
+        "tiers: [{type: mine, password: hunter2}]",
+        "tiers: hunter2",
     ],
 )
 def test_secrets_are_never_shown(from_file, content):
@@ -287,7 +293,7 @@ _JSON = st.recursive(
 
 @pytest.mark.slow
 @hypothesis_settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(st.sampled_from([*KNOWN, "use_layerwise", "lmcache.x\ny", "lmcache"]), _JSON)
+@given(st.sampled_from([*FIELDS, "use_layerwise", "lmcache.x\ny", "lmcache"]), _JSON)
 def test_any_value_is_taken_or_refused_in_one_line(key, value):
     try:
         lines = load_settings({key: value}, {}).notes
@@ -300,18 +306,17 @@ def test_the_manual_lists_every_setting_with_its_variable_and_default():
     rows = re.findall(
         r"^\| `(\w+)` \| `(LMCACHE_\w+)` \| (.*?) \|", (ROOT / "docs/settings.md").read_text(), re.M
     )
-    assert [row[:2] for row in rows] == [(name, known.variable) for name, known in KNOWN.items()]
-    for name, _, default in rows:
-        written = None if default == "none" else default.strip("`")
-        parsed = KNOWN[name].kind.parse(written) if written else None
-        assert parsed == getattr(Settings(), name) or not (parsed or getattr(Settings(), name))
+    assert dict(row[:2] for row in rows) == {name: variable(name) for name in FIELDS}
+    written = load_settings({name: default.strip("`") for name, _, default in rows}, {})
+    assert written == Settings()
+    assert written.sources.keys() == FIELDS.keys()
 
 
 @pytest.mark.slow
 def test_every_key_of_lmcache_is_supported_or_explained():
     from lmcache.inprocess.v1.config import _CONFIG_ALIASES, _CONFIG_DEFINITIONS
 
-    keys = {*_CONFIG_DEFINITIONS, *_CONFIG_ALIASES} - KNOWN.keys()
+    keys = {*_CONFIG_DEFINITIONS, *_CONFIG_ALIASES} - FIELDS.keys()
     assert len(keys) > 80
     for key in keys - {*foreign.PREFILL_DECODE_SWITCHES}:
         (note,) = load_settings({key: "other"}, {}).notes

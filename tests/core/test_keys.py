@@ -4,7 +4,7 @@ from array import array
 
 import pytest
 
-from lmcache_ascend.core.keys import Inputs, Item, KeyChain, digest, root_key
+from lmcache_ascend.core.keys import EmbeddedItem, Inputs, KeyChain, digest, root_key
 
 ROOT = root_key(b"model", 4, 0)
 TOKENS = list(range(100, 117))
@@ -24,7 +24,7 @@ def test_keys_are_pinned():
     assert ROOT.hex() == "1257de40168b5d154fe4df957386011f5fb7b87f8b58930e0feea40d3b4fec6a"
     assert keys()[3].hex() == "7814b94d17c8b5a57eb3663ebd684d2719cd0a6402cdae37572d36aaeb52db6d"
     assert (
-        keys(head=b"salt", items=(Item(5, 6, b"image"),), lookahead=1)[3].hex()
+        keys(head=b"salt", items=(EmbeddedItem(5, 6, b"image"),), lookahead=1)[3].hex()
         == "740552e9ddeacbb36f3935ab57519a7a54f853aa44e43920b748e0bf0bf3e0c3"
     )
 
@@ -55,10 +55,12 @@ def test_with_a_drafter_a_token_changes_the_chunk_before_it_too():
     assert len(keys(TOKENS[:16], lookahead=1)) == 3
 
 
-@pytest.mark.parametrize("other", [Item(5, 6, b"dog"), Item(6, 6, b"cat"), Item(5, 7, b"cat")])
+@pytest.mark.parametrize(
+    "other", [EmbeddedItem(5, 6, b"dog"), EmbeddedItem(6, 6, b"cat"), EmbeddedItem(5, 7, b"cat")]
+)
 def test_an_item_counts_by_content_and_position_from_its_first_chunk_on(other):
-    cat = keys(items=(Item(5, 6, b"cat"),))
-    assert cat == keys(items=(Item(5, 6, b"cat"),))
+    cat = keys(items=(EmbeddedItem(5, 6, b"cat"),))
+    assert cat == keys(items=(EmbeddedItem(5, 6, b"cat"),))
     assert shared(cat, keys(items=(other,))) == [True, False, False, False]
 
 

@@ -9,14 +9,16 @@ WINDOW = Group(4, Retention.WINDOW, window=8)
 STATE = Group(8, Retention.SNAPSHOT)
 
 
-def saver_for(groups, tokens, stored=0, marks=()):
+def saver_for(groups, tokens, stored=0, wanted_points=()):
     chunking = Chunking.of(groups, 8)
     tables = [range(1000 * (i + 1), 1000 * (i + 1) + 500) for i in range(len(groups))]
-    return Saver(chunking, KeyChain(b"", Inputs(), chunking.tokens), tokens, tables, stored, marks)
+    return Saver(
+        chunking, KeyChain(b"", Inputs(), chunking.tokens), tokens, tables, stored, wanted_points
+    )
 
 
 def of_group(save, group):
-    return {chunk + 1: list(blocks) for _, chunk, g, _, blocks in save if g == group}
+    return {each.chunk + 1: list(each.block_ids) for each in save if each.group == group}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def test_each_chunk_is_given_once_in_the_step_that_completes_it():
     first, second = saver.collect(0, 12, None), saver.collect(12, 18, None)
     assert of_group(first, 0) == {1: [1000, 1001]}
     assert of_group(second, 0) == {2: [1002, 1003], 3: [1004, 1005]}
-    assert [item[3] for item in first + second] == [b"", first[0][0], second[0][0]]
+    assert [each.previous_key for each in first + second] == [b"", first[0].key, second[0].key]
     assert saver.collect(12, 18, None) == []
 
 
@@ -51,7 +53,7 @@ def test_drafts_and_placeholders_are_not_saved_until_confirmed():
 
 
 def test_a_long_prompt_keeps_few_resume_points():
-    saver = saver_for([FULL, WINDOW], list(range(803)), marks=[21])
+    saver = saver_for([FULL, WINDOW], list(range(803)), wanted_points=[21])
     points = of_group(saver.collect(0, 803, None), 1)
     assert list(points) == [1, 2, 4, 8, 16, 21, 42, 84, 100]
     assert points[100] == [2198, 2199]
@@ -64,7 +66,8 @@ def test_decoding_keeps_a_resume_point_for_each_window():
     for computed in range(9, 60):
         tokens.append(0)
         save += saver.collect(computed, 1, None)
-    assert list(of_group(save, 1)) == [1, 3, 5, 7]
+    assert list(of_group(save, 1)) == [1, 2, 4, 6]
+    assert of_group(saver.collect_last(), 1) == {7: [2010, 2011, 2012, 2013]}
 
 
 @pytest.mark.parametrize(("computed", "kept"), [(18, True), (19, False)])
@@ -79,6 +82,38 @@ def test_a_snapshot_is_saved_only_if_offered_and_still_held():
         saver.offer_snapshot(1, block_id, boundary)
     save = saver.collect(0, 32, [list(range(1, 9)), [0, 72, 0, 73]])
     assert of_group(save, 1) == {4: [73]}
+
+
+def decoding_saver():
+    """Has computed 23 tokens, and sampled the 24th, with which a block ends."""
+    tokens = list(range(23))
+    saver = saver_for([FULL, STATE], tokens, stored=2, wanted_points=[3])
+    tokens.append(0)
+    return saver, tokens
+
+
+def test_a_step_with_drafts_leaves_its_state_only_for_the_next_step():
+    saver, tokens = decoding_saver()
+    assert saver.collect(23, 3, None) == []
+    tokens += [0, 0, 0]
+    assert of_group(saver.collect(26, 3, None), 1) == {3: [2002]}
+
+
+def test_a_freed_state_is_not_saved_once_its_block_is_reused():
+    saver, tokens = decoding_saver()
+    saver.collect(23, 3, None)
+    tokens += [0, 0, 0]
+    saver.resume_points.forget({2002})
+    assert of_group(saver.collect(26, 3, None), 1) == {}
+    assert saver.collect_last() == []
+
+
+@pytest.mark.parametrize(("sampled", "groups"), [(0, []), (1, [0, 1])])
+def test_the_last_point_needs_its_last_token_computed(sampled, groups):
+    saver, tokens = decoding_saver()
+    saver.collect(23, 3, None)
+    tokens += [0] * sampled
+    assert [each.group for each in saver.collect_last()] == groups
 
 
 def test_without_offers_a_snapshot_exists_where_a_step_ends():

@@ -6,6 +6,8 @@ import random
 import re
 from pathlib import Path
 
+import pytest
+
 from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG, wipe_device_cache
 from lmcache_ascend.testing.simulation import is_simulated
 from lmcache_ascend.testing.store import PrivateStore
@@ -13,8 +15,13 @@ from lmcache_ascend.testing.store import PrivateStore
 ROOT = Path(__file__).parents[2]
 CHUNK = 256
 FEW = {"max_tokens": 2, "ignore_eos": True}
+INT8_ERROR = 0.75  # in a log-probability, against the same weights in float32
 # Deadlines have tests of their own. Elsewhere a busy machine must not turn a hit into a miss.
 PATIENT = {"LMCACHE_ASCEND_STRICT": "1", "LMCACHE_ASCEND_LOOKUP_TIMEOUT": "60"}
+
+
+def connector_as(role):
+    return KV_TRANSFER_CONFIG | {"kv_role": role}
 
 
 def importing_env():
@@ -55,6 +62,25 @@ def assert_restored_exactly(engine, prompt, hit_tokens, first=None, **sampling):
     assert (restored.num_cached_tokens, on_device.num_cached_tokens) == (hit_tokens, hit_tokens)
     assert restored.logprobs == on_device.logprobs, "the logprobs differ"
     return restored
+
+
+def assert_matches_transformers(folder, completion, tolerance, lora=None):
+    import torch
+    import transformers
+    from safetensors.torch import load_file
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    adapter = load_file(lora / "adapter_model.safetensors") if lora else {}
+    for name in (name for name in adapter if "lora_A" in name):
+        weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
+        weight.data += adapter[name.replace("lora_A", "lora_B")].float() @ adapter[name].float()
+    tokens = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
+    with torch.no_grad():
+        expected = model(tokens).logits[0, -len(completion.token_ids) :].log_softmax(-1)
+    for row, candidates in zip(expected, completion.logprobs, strict=True):
+        assert list(candidates.values()) == pytest.approx(
+            row[list(candidates)].tolist(), abs=tolerance
+        )
 
 
 def metric(text, name, **labels):

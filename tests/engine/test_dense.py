@@ -79,6 +79,28 @@ def test_the_next_turn_of_a_chat_hits_the_generated_tokens(engine):
     assert on_device.num_cached_tokens == 2 * CHUNK
 
 
+@pytest.mark.fake_npu
+@pytest.mark.parametrize("burst", ["n", "beam search"])
+def test_the_sequences_of_one_request_load_their_prompt_once(engine, burst):
+    def answer(llm, prompt):
+        from vllm.sampling_params import BeamSearchParams, SamplingParams
+
+        if burst == "n":
+            (result,) = llm.generate(prompt, SamplingParams(n=4, seed=1, max_tokens=3))
+            return [list(output.token_ids) for output in result.outputs]
+        (result,) = llm.beam_search([prompt], BeamSearchParams(beam_width=4, max_tokens=3))
+        return [sequence.tokens[-3:] for sequence in result.sequences]
+
+    prompt = {"prompt_token_ids": tokens(2 * CHUNK + 5, seed=burst)}
+    engine.generate(prompt, **FEW)
+    on_device = engine.call(answer, prompt)
+    wipe_device_cache(engine)
+    engine.collective_rpc(lambda worker: Npu().reset_counters())
+    assert engine.call(answer, prompt) == on_device and len(on_device) == 4
+    (counters,) = engine.collective_rpc(lambda worker: Npu().counters())
+    assert counters["kernel_bytes"] == 2 * CHUNK * BYTES_PER_TOKEN
+
+
 def skip_save():
     return {"kv_transfer_params": {"lmcache.skip_save": True}}
 
@@ -130,12 +152,12 @@ def test_control_one_damaged_block_fails_the_check(engine):
     def damage_the_next_load(worker):
         npu = connector.worker_side().npu
 
-        def load(pool, copies, after, plainly=False):
+        def load(pool, copies, after, fallback=False):
             del npu.load
             first = copies[0]  # its first block is left as the wipe left it
             rest = first.offset + 128 * BYTES_PER_TOKEN
             copies = [first._replace(block_ids=first.block_ids[1:], offset=rest), *copies[1:]]
-            return npu.load(pool, copies, after, plainly)
+            return npu.load(pool, copies, after, fallback)
 
         npu.load = load
 
@@ -150,7 +172,7 @@ def test_a_step_that_reuses_blocks_waits_for_their_save(engine, waits):
     def hold_saves_back(worker):
         Npu().set(patience=1 << 30)  # they run only once a stream waits for them
         if not waits:
-            connector.worker_side().saves.fence = lambda jobs: None
+            connector.worker_side().saves.fence = lambda saves: None
 
     def let_saves_run(worker):
         Npu().set(patience=2)

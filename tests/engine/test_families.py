@@ -48,6 +48,17 @@ def test_sliding_windows_with_no_kernel(start_engine, tiny_model):
         assert restored_tokens(engine, system + tokens(400, seed=4)) == 3 * CHUNK
 
 
+def assert_the_answers_state_is_restored(engine, block):
+    prompt = tokens(block - 3, seed=3)
+    answer = engine.generate(prompt, max_tokens=6, ignore_eos=True)
+    following = prompt + answer.token_ids + [11]
+    on_device = engine.generate(following, **FEW)
+    connector.wipe_device_cache(engine)
+    restored = engine.generate(following, **FEW)
+    assert (on_device.num_cached_tokens, restored.num_cached_tokens) == (block, block)
+    assert restored.logprobs == on_device.logprobs
+
+
 @pytest.mark.parametrize("kind", ["recurrent", "recurrent-moe"])
 def test_recurrent_hybrids(start_engine, tiny_model, kind):
     block = 384
@@ -57,10 +68,8 @@ def test_recurrent_hybrids(start_engine, tiny_model, kind):
         answer = assert_restored_exactly(engine, prompt, 2 * block)
         if kind == "recurrent":
             assert restored_tokens(engine, prompt + answer.token_ids + [11]) == 2 * block
-            # The second request to share a system prompt leaves a snapshot where it parts.
-            system = prompt[: block + 20]
-            restored_tokens(engine, system + tokens(block, seed=2))
-            assert restored_tokens(engine, system + tokens(9, seed=3)) == block
+            assert restored_tokens(engine, prompt[: block + 20] + tokens(block, seed=2)) == block
+            assert_the_answers_state_is_restored(engine, block)
 
 
 def block_digests(worker):

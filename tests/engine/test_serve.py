@@ -11,9 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lmcache_ascend.core.groups import Cut
-from lmcache_ascend.store import protocol
-from lmcache_ascend.store.client import StoreClient
+from lmcache_ascend.client.store_client import StoreClient
+from lmcache_ascend.core.groups import ObjectExtent
+from lmcache_ascend.protocol.messages import (
+    Attach,
+    Commit,
+    GroupShape,
+    Hello,
+    Lookup,
+    LookupReply,
+    NewObject,
+    Reserve,
+    Reserved,
+    Shard,
+    Share,
+    Welcome,
+)
 from lmcache_ascend.testing import connector
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.server import Server
@@ -34,6 +47,9 @@ class Hands:
 
     def hold_copies_back(self):
         Npu().set(patience=1 << 30)
+
+    def let_copies_run(self):
+        Npu().set(patience=2)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +191,7 @@ def test_a_killed_store_costs_misses_only(server, crowd, record_property):
 @contextlib.contextmanager
 def other_engine(store):
     """A bare client of the store. Yields a function that sends a message and awaits an answer."""
-    with contextlib.closing(StoreClient(store.settings(), protocol.Hello("x", "x"), 2)) as client:
+    with contextlib.closing(StoreClient(store.settings(), Hello("x", "x"), 2)) as client:
 
         def exchange(message, answer):
             if message:
@@ -184,24 +200,46 @@ def other_engine(store):
                 lambda: next((m for m in client.receive(1) if isinstance(m, answer)), None), "it"
             )
 
-        welcome = exchange(None, protocol.Welcome)
+        welcome = exchange(None, Welcome)
         os.close(welcome.pool_fd)
-        shape = protocol.GroupShape(0, Cut(1), welcome.pool_bytes // 16)
-        shard = protocol.Shard(b"x" * 32, (shape,), "x")
-        exchange(protocol.Attach(welcome.generation, 0, shard), protocol.Turn)
+        shape = GroupShape(0, ObjectExtent(1), welcome.pool_bytes // 16)
+        shard = Shard(b"x" * 32, (shape,), "x")
+        exchange(Attach(welcome.generation, 0, shard), Share)
         yield client, exchange
 
 
 def test_a_pool_full_of_leases_costs_saves_only(server, crowd, record_property):
     keys = [bytes([i]) * 32 for i in range(17)]
     with other_engine(server.store) as (client, exchange):
-        wanted = [protocol.Wanted(keys[i + 1], i, 0, keys[i] if i else b"") for i in range(16)]
-        exchange(protocol.Reserve(0, wanted), protocol.Reserved)
-        client.send(protocol.Commit(0, True))
-        assert exchange(protocol.Lookup(0, (0,), 0, keys[1:], 0), protocol.Found).end_chunk == 16
+        wanted = [NewObject(keys[i + 1], i, 0, keys[i] if i else b"") for i in range(16)]
+        exchange(Reserve(0, wanted), Reserved)
+        client.send(Commit(0, True))
+        assert exchange(Lookup(0, (0,), 0, keys[1:], 0), LookupReply).end_chunk == 16
         assert crowd() == crowd() == 0
         assert metric(server.get("/metrics"), OURS + "dropped_objects_total", reason="pool_full")
     assert_caching_resumes(server, "leases", record_property)
+
+
+@pytest.mark.fake_npu
+@pytest.mark.parametrize("mode", ["abort", "wait"])
+def test_a_pause_for_new_weights_during_a_load_leaves_no_old_kv(server, mode):
+    loading, bystander = (tokens(CHUNK + 5, seed=f"{mode} {n}") for n in range(2))
+    for prompt in loading, bystander:
+        ask(server, prompt)
+    wipe(server)
+    with ThreadPoolExecutor(2) as clients:
+        server.post("/collective_rpc", {"method": "hold_copies_back"})
+        clients.submit(ask, server, loading)
+        wait_until(lambda: metric(server.get("/metrics"), "vllm:kv_cache_usage_perc"), "a load")
+        pause = clients.submit(server.post, f"/pause?mode={mode}")
+        wait_until(lambda: "true" in server.get("/is_paused"), "the pause to begin")
+        assert not pause.done()
+        server.post("/collective_rpc", {"method": "let_copies_run"})
+        assert pause.result()["status"] == "paused"
+        server.post("/resume")
+    assert [ask(server, prompt)[1] for prompt in (loading, bystander)] == [0, 0]
+    wipe(server)
+    assert ask(server, bystander)[1] == CHUNK
 
 
 @pytest.mark.fake_npu
@@ -211,11 +249,15 @@ def test_a_killed_engine_lets_go_of_everything_and_publishes_nothing_unwritten(s
     ask(server, stored)
     wipe(server)
     with other_engine(server.store), ThreadPoolExecutor(1) as client:
-        objects = server.store.wait_until_idle().objects
+        before = server.store.wait_until_idle()
         server.post("/collective_rpc", {"method": "hold_copies_back"})
         ask(server, tokens(CHUNK + 1, seed="half written"))
         client.submit(ask, server, stored)
         server.store.wait_for(lambda status: status.leases and status.reservations == 2)
         server.process.end(0)
-        assert server.store.wait_until_idle().objects == objects
+        after = server.store.wait_until_idle()
+        # In a full pool, the reservation has evicted an object.
+        evicted = after.counts.get("evicted_objects", 0) - before.counts.get("evicted_objects", 0)
+        assert after.objects == before.objects - evicted
+        assert after.counts["saved_objects"] == before.counts["saved_objects"]
     assert "KV caching is off" not in server.read_log()

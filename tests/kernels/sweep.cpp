@@ -51,14 +51,14 @@ void ForEachRow(const std::vector<Plane>& planes, const std::vector<uint64_t>& i
     }
 }
 
-// Moves the blocks in one launch of two runs, which meet at a random byte.
+// Moves the blocks in one launch of two ranges, which meet at a random byte.
 void Launch(const std::vector<Plane>& planes, const std::vector<uint64_t>& ids, uint8_t* packed,
             bool toCache) {
     const uint64_t blockBytes = BlockBytes(planes), total = ids.size() * blockBytes;
     const uint64_t edges[] = {0, 1 + generator() % (total - 1), total};
     std::vector<uint64_t> table;
-    for (int run = 0; run < 2; ++run) {
-        const uint64_t from = edges[run], to = edges[run + 1];
+    for (int range = 0; range < 2; ++range) {
+        const uint64_t from = edges[range], to = edges[range + 1];
         const uint64_t first = from / blockBytes, last = (to + blockBytes - 1) / blockBytes;
         table.insert(table.end(), {blockBytes, uint64_t(packed + from), from % blockBytes,
                                    to - from, planes.size(), last - first});

@@ -20,7 +20,7 @@ NATIVE = {"npu_stream", "vector_core_num", "get_npu_format"}
 # The product names its streams and events so, which is how their methods are found.
 RECEIVERS = {
     "module": r"torch(_npu)?\.npu",
-    "Stream": r".*stream(\(.*\))?",
+    "Stream": r".*torch_stream|.*stream\(.*\)",
     "Event": r"(.*\.)?event|.*events\[.*\]",
 }
 
@@ -122,7 +122,7 @@ def test_the_chips_numbers(real_torch_npu):
         "torch.npu.no_such_thing()",
         "torch.npu.set_device(index=0)",
         "torch.npu.get_device_properties(device=0)",
-        "slot.stream.drain()",
+        "self._torch_stream.drain()",
         "event.record(stream, True)",
     ],
 )

@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from lmcache_ascend import linux
 from lmcache_ascend.npu import probe
 from lmcache_ascend.npu.connector import Copy, NpuConnector
 
@@ -64,13 +65,14 @@ def _bytes_like(tensor, memory):
 
 
 def _move(connector, saves, loads, size):
-    fd = os.memfd_create("pool")
+    fd = linux.memfd_create("pool")
     try:
         os.ftruncate(fd, size := -(-size // 4096) * 4096)
         pool = connector.map_pool(fd, size)
         assert pool.wait_for_registration(60)
         for start, copies in ((connector.save, saves), (connector.load, loads)):
-            transfer, deadline = start(pool, copies, connector.mark()), time.monotonic() + 120
+            transfer = start(pool, copies, connector.record_event())
+            deadline = time.monotonic() + 120
             while not transfer.poll():
                 assert time.monotonic() < deadline
             assert transfer.error is None

@@ -94,11 +94,11 @@ KEPT = [("FullAttention", {}), ("Mamba", SNAPSHOTS)] + [
 def test_the_objects_of_a_hit_fill_exactly_the_blocks_that_vllm_allocates(vllm, kind, fields):
     group = make_group(vllm, kind, **fields)
     chunking = Chunking.of(read(vllm, group), 64)
-    cut = chunking.cuts[0]
+    extent = chunking.extents[0]
     for chunks in (1, 2, 5):
-        needed = range(chunks) if cut.tail_blocks is None else [chunks - 1]
+        needed = range(chunks) if extent.tail_blocks is None else [chunks - 1]
         held = held_after_external_hit(make_manager(vllm, kind, group), chunks * chunking.tokens)
-        assert [position for chunk in needed for position in cut.positions(chunk)] == held
+        assert [position for chunk in needed for position in extent.positions(chunk)] == held
 
 
 @pytest.mark.parametrize(("dcp", "pcp"), [(2, 1), (1, 2), (4, 2)])
@@ -188,7 +188,7 @@ class TestManagers:
         found = read(vllm, *groups)
         assert found[1].retention is retention
         expected = cache_config(vllm, *groups).prefix_cacheable_group_ids
-        assert tuple(Chunking.of(found, 64).cuts) == expected
+        assert tuple(Chunking.of(found, 64).extents) == expected
 
     def test_attention_that_depends_on_the_prompts_end_is_refused(self, vllm):
         with pytest.raises(UnsupportedLayout, match="where the prompt ended"):

@@ -53,7 +53,8 @@ def test_a_familys_own_caches_are_restored_exactly(start, rigs, in_child, name):
     if name == "KV sharing":
         assert len(blueprint.views) == 4 == 2 * len(set(map(id, blueprint.views.values())))
     caches = blueprint.for_rig(GROUPS[name], drafts.__contains__)
-    rig = start(caches=caches, drafts=len(drafts), max_num_batched_tokens=768)
+    connector = rigs.OURS | {"kv_role": "kv_producer" if since("0.30") else "kv_both"}
+    rig = start(connector, caches=caches, drafts=len(drafts), max_num_batched_tokens=768)
     assert repeat(rig, rigs.prompt(1600)) == 1536
 
 
@@ -139,7 +140,9 @@ def test_a_repeated_kv_head_is_stored_once_and_a_split_one_misses(start, rigs, s
 
 
 def test_pipeline_stages_each_hold_one_copy_and_another_split_misses(start, rigs, store):
-    staged = start(model=rigs.DEEPSEEK, tensor_parallel_size=2, pipeline_parallel_size=2)
+    # On 0.23, stages that are scheduled ahead answer wrongly in this role.
+    in_step = {"async_scheduling": False} if since("0.23") and not since("0.30") else {}
+    staged = start(model=rigs.DEEPSEEK, tensor_parallel_size=2, pipeline_parallel_size=2, **in_step)
     assert repeat(staged, rigs.prompt(1000)) == 768
     assert stored_bytes(store) == 768 * 2 * 576 * 2
     assert start(model=rigs.DEEPSEEK).generate(rigs.prompt(1000)).restored == 0

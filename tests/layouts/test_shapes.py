@@ -25,7 +25,10 @@ FAMILIES = {
 def test_sizes_are_as_documented(npu, model, for_a_token, for_a_resume_point):
     groups, planes = real_caches(model, 2)
     chunking = Chunking.of(groups, 256)
-    sizes = {n: len(cut.positions(0)) * planes[n].block_bytes for n, cut in chunking.cuts.items()}
+    sizes = {
+        n: len(extent.positions(0)) * planes[n].block_bytes
+        for n, extent in chunking.extents.items()
+    }
     assert sum(sizes[n] for n in chunking.full_groups) / chunking.tokens == for_a_token
     assert sum(sizes[n] for n in chunking.tail_groups) == for_a_resume_point
 

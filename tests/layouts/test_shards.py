@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lmcache_ascend.core.groups import Chunking
-from lmcache_ascend.integration.vllm import layout, shards
+from lmcache_ascend.integration.vllm import layout
+from lmcache_ascend.integration.vllm.layout import shards
 from lmcache_ascend.npu.planes import UnsupportedLayout
 
 
@@ -14,6 +15,10 @@ def model(kv_heads=8, use_mla=False, **config):
     return SimpleNamespace(
         use_mla=use_mla,
         quantization=None,
+        is_hybrid=False,
+        is_attention_free=False,
+        is_encoder_decoder=False,
+        model_arch_config=None,
         get_total_num_kv_heads=lambda: kv_heads,
         get_head_size=lambda: 8,
         hf_text_config=SimpleNamespace(to_dict=lambda: config, **config),
@@ -25,7 +30,10 @@ def engine(target=None, draft=None, extra=None, cache_dtype="auto", **parallel):
         "rank": 0,
         "tensor_parallel_size": 1,
         "pipeline_parallel_size": 1,
+        "prefill_context_parallel_size": 1,
         "decode_context_parallel_size": 1,
+        "cp_kv_cache_interleave_size": 1,
+        "dcp_kv_cache_interleave_size": 1,
         "data_parallel_size_local": 1,
         "distributed_executor_backend": "mp",
     }
@@ -35,6 +43,7 @@ def engine(target=None, draft=None, extra=None, cache_dtype="auto", **parallel):
         parallel_config=SimpleNamespace(**defaults | parallel),
         cache_config=SimpleNamespace(block_size=128, cache_dtype=cache_dtype),
         scheduler_config=SimpleNamespace(scheduler_cls=None),
+        diffusion_config=None,
         additional_config=extra,
     )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lmcache_ascend import linux
 from lmcache_ascend.npu.connector import NpuConnector
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
 
@@ -61,7 +62,7 @@ class Bench:
             for name, planes in layout.items()
         }
         self.connector = NpuConnector(self.groups, route, copier, **options)
-        self.fd = os.memfd_create("bench-pool")
+        self.fd = linux.memfd_create("bench-pool")
         os.ftruncate(self.fd, pool_bytes)
         self.pool_bytes = np.frombuffer(mmap.mmap(self.fd, pool_bytes), np.uint8)
         self.pool_model = random.integers(0, 256, pool_bytes, np.uint8)
@@ -79,13 +80,15 @@ class Bench:
 
     def save(self, copies, after=None):
         """Starts a save, and makes it in the model."""
-        transfer = self.connector.save(self.pool, copies, after or self.connector.mark())
+        transfer = self.connector.save(self.pool, copies, after or self.connector.record_event())
         for in_cache, in_pool in self._rows(copies):
             self.pool_model[in_pool] = self.cache_model[in_cache]
         return transfer
 
     def load(self, copies, after=None, **options):
-        transfer = self.connector.load(self.pool, copies, after or self.connector.mark(), **options)
+        transfer = self.connector.load(
+            self.pool, copies, after or self.connector.record_event(), **options
+        )
         for in_cache, in_pool in self._rows(copies):
             self.cache_model[in_cache] = self.pool_model[in_pool]
         return transfer

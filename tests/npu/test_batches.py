@@ -8,10 +8,11 @@ import random
 import pytest
 import torch
 
+from lmcache_ascend import linux
 from lmcache_ascend.npu.connector import Copy, NpuConnector
-from lmcache_ascend.npu.lane import Lane
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
 from lmcache_ascend.npu.pool import SEGMENT_BYTES
+from lmcache_ascend.npu.streams import CopyQueue
 from lmcache_ascend.testing import emulator
 from tests.npu.bench import finish
 
@@ -32,7 +33,7 @@ def deepseek(npu, route):
     group = GroupPlanes(tuple(Plane(part[i]) for i in range(LAYERS) for part in (latent, rope)))
     with (
         contextlib.closing(NpuConnector({0: group}, route)) as connector,
-        open(os.memfd_create("pool"), "rb") as file,
+        open(linux.memfd_create("pool"), "rb") as file,
     ):
         os.ftruncate(file.fileno(), 3 * SEGMENT_BYTES)
         pool = connector.map_pool(file.fileno(), 3 * SEGMENT_BYTES)
@@ -49,7 +50,7 @@ def test_a_32k_token_deepseek_load(npu, route):
         ids = random.Random(0).sample(range(1, BLOCKS + 1), BLOCKS)
         spacing = 2 * group.block_bytes + mmap.PAGESIZE  # no two chunks are adjacent
         copies = [Copy(0, ids[2 * i : 2 * i + 2], i * spacing) for i in range(BLOCKS // 2)]
-        transfer = connector.load(pool, copies, connector.mark())
+        transfer = connector.load(pool, copies, connector.record_event())
         queued_at_once = npu.counters()["submissions"]
         finish(transfer)
         counters, dmas = npu.counters(), pool_dmas()
@@ -63,14 +64,14 @@ def test_a_32k_token_deepseek_load(npu, route):
         assert dmas == []
     else:
         assert sum(dmas) == transfer.nbytes
-        # Only the border of a segment can cut a short piece off, and this load crosses two.
+        # Only the border of a segment can split a short piece off, and this load crosses two.
         assert sum(nbytes < 4 << 20 for nbytes in dmas) <= 2
 
 
 @pytest.mark.parametrize("route", ["direct", "staged"])
 def test_the_host_copies_no_byte(bench, monkeypatch, route):
     b = bench(route)
-    monkeypatch.delattr(Lane, "_copy_on_host")
+    monkeypatch.delattr(CopyQueue, "_copy_on_host")
     b.check(b.save([Copy(0, range(30), 1)]))
     b.check(b.load([Copy(0, range(30, 60), 1)]))
 
@@ -84,7 +85,7 @@ def test_neighbours_in_the_pool_share_a_dma_and_all_share_a_launch(npu, bench):
 
 
 @pytest.mark.parametrize("num_blocks", [16, 17, 31, 33, 49])
-def test_cutting_for_the_buffer_leaves_no_short_dma(npu, bench, num_blocks):
+def test_splitting_for_the_buffer_leaves_no_short_dma(npu, bench, num_blocks):
     b = bench("staged", buffer_bytes=32 << 10, segment_bytes=1 << 20, pool_bytes=1 << 20)
     npu.reset_counters()
     b.check(b.save([Copy(0, range(15), 0), Copy(0, range(num_blocks), 1 << 18)]))

@@ -63,14 +63,14 @@ def test_everything_works_during_a_graph_capture(npu, bench, route, copier):
     b = bench(mapped=False)
     npu.set(capturing=1)
     with pytest.raises(RuntimeError, match="107030"):
-        b.connector.mark().query()
+        b.connector.record_event().query()
     b.connector.close()
     b.connector = NpuConnector(b.groups, route, copier, buffer_bytes=8192)
     b.map_pool()
     transfers = [b.save(COPIES), b.load([Copy(0, range(50, 60), 100_000)])]
     finish(*transfers)
     with pytest.raises(RuntimeError, match="107030"):  # the thread is left as it was found
-        b.connector.mark().query()
+        b.connector.record_event().query()
     npu.set(capturing=0)
     assert b.pool.refusal is None
     b.check(*transfers)
@@ -143,7 +143,7 @@ def test_a_way_that_was_asked_for_is_not_swapped_for_another(npu, bench):
 @pytest.mark.fake_npu
 def test_a_device_that_hangs_at_start_up(npu, bench, monkeypatch):
     monkeypatch.setattr(probe, "TIMEOUT_SECONDS", 0.05)
-    monkeypatch.setattr("lmcache_ascend.npu.mover._CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr("lmcache_ascend.npu.streams._CLOSE_SECONDS", 0.01)
     npu.set(patience=10**15)
     with pytest.raises(CopyPathError, match="not finish"):
         bench("bounce")
@@ -179,7 +179,7 @@ def test_a_bad_copy_is_refused_before_anything_is_queued(bench):
     ]:
         for start in (b.connector.save, b.connector.load):
             with pytest.raises(ValueError, match=message):
-                start(b.pool, [Copy(0, [5], 8192), bad], b.connector.mark())
+                start(b.pool, [Copy(0, [5], 8192), bad], b.connector.record_event())
     torch.npu.synchronize()
     b.check(b.save([]), b.load([Copy(0, [], 0)]))
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lmcache_ascend import linux
 from lmcache_ascend.npu.connector import Copy
 from lmcache_ascend.testing import emulator
 from tests.npu.bench import wait_until
@@ -87,11 +88,11 @@ def test_it_stays_mapped_until_its_last_transfer_has_ended(bench):
 
 def test_several_pools_and_none_needs_its_descriptor(bench):
     b = bench()
-    fd = os.memfd_create("second")
+    fd = linux.memfd_create("second")
     os.ftruncate(fd, 4096)
     second, its_bytes = b.connector.map_pool(fd, 4096), mmap.mmap(fd, 4096)
     os.close(fd)
-    transfer = b.connector.save(second, [Copy(0, [1], 0)], b.connector.mark())
+    transfer = b.connector.save(second, [Copy(0, [1], 0)], b.connector.record_event())
     b.check(transfer, b.save([Copy(0, [2], 0)]))
     assert its_bytes[:2048] == b.cache_model[2048:4096].tobytes()
 

@@ -96,14 +96,14 @@ def test_real_sizes(bench, route, copier):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["direct", "staged"])
-def test_more_blocks_and_runs_than_one_table_holds(bench, route):
+def test_more_blocks_and_ranges_than_one_table_holds(bench, route):
     count = 5 * batches.MAX_BLOCKS
     layout = {0: [Rows(0, 1, 2)], 1: [Rows(1, 1, 2)]}
     b = bench(route, "kernel", layout, num_blocks=count, buffer_bytes=1 << 20)
     block_ids = random.Random(0).sample(range(count), count)
     first = batches.MAX_BLOCKS - 1  # the fullest that a batch can be and still take more
     b.check(b.save([Copy(0, block_ids[:first], 0), Copy(0, block_ids[first:], first)]))
-    b.check(b.load([Copy(i % 2, [block_ids[i]], 3 * i) for i in range(20 * batches.MAX_RUNS)]))
+    b.check(b.load([Copy(i % 2, [block_ids[i]], 3 * i) for i in range(20 * batches.MAX_RANGES)]))
 
 
 @pytest.mark.parametrize(("route", "copier"), WAYS)
@@ -120,7 +120,7 @@ def test_many_transfers_polled_newest_first(bench, route, copier):
 @pytest.mark.slow
 def test_tables_outlive_their_launches_and_are_then_reused(bench):
     b = bench("direct", "kernel", num_blocks=8, buffer_bytes=512, pool_bytes=2 << 20)
-    pages = b.connector._mover.copier("kernel")._host_tables._pages
+    pages = b.connector._copiers["kernel"]._host_tables._pages
     sizes = []
     for _ in range(3):
         transfers = [b.save([Copy(0, [i % 8] * 8, i << 14)]) for i in range(100)]

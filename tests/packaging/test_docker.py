@@ -60,8 +60,9 @@ def test_the_examples_use_real_settings_and_the_connector():
     environ = {name: re.sub(r"\${.*}", "pw", text) for name, text in engine["environment"].items()}
     shared, *workloads, _ = yaml.safe_load_all((ROOT / "docker/kubernetes.yaml").read_text())
     store, server = (each["spec"]["template"]["spec"]["containers"][0] for each in workloads)
-    in_store = shared["data"] | {each["name"]: each["value"] for each in store["env"]}
-    for variables in (environ, in_store):
+    # An engine's KV goes only to the tiers that it names, so both must have the same settings.
+    assert store["envFrom"] == server["envFrom"] and "env" not in store | server
+    for variables in (environ, shared["data"]):
         settings = load_settings({}, variables)
         assert (len(settings.sources), settings.notes) == (len(variables), ())
     for command in (engine["command"], server["args"]):

@@ -17,7 +17,7 @@ _SETTINGS = {
 
 
 def pytest_ignore_collect(config):
-    # Merely importing vLLM would use up much of the quick loop's minute.
+    # All these tests are slow, so the quick loop does not even import them.
     return "not slow" in config.option.markexpr or config.getoption("--npu") or None
 
 

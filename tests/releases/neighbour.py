@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 _BLOCK_TOKENS = 128
@@ -75,3 +76,14 @@ class Neighbour(base.KVConnectorBase_V1, getattr(base, "SupportsHMA", object)):
 
     def save_kv_layer(self, *args, **kwargs):
         pass
+
+
+class UnorderedNeighbour(Neighbour):
+    """Loads inside the step too, but on a stream of its own, which no fence of ours holds back."""
+
+    def start_load_kv(self, forward_context, **kwargs):
+        if self._get_connector_metadata().loads:
+            stream = torch.npu.Stream()
+            with torch.npu.stream(stream):
+                super().start_load_kv(forward_context, **kwargs)
+            stream.synchronize()

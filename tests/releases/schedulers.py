@@ -2,15 +2,20 @@
 
 import ast
 import importlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import vllm_ascend
 
-from lmcache_ascend.integration.vllm.releases import SCHEDULER_0_9_2, WORKER_0_9_2
+from lmcache_ascend.integration.vllm.compat.releases import (
+    SCHEDULER_0_9_2,
+    WORKER_0_9_2,
+    installed_release,
+)
 from lmcache_ascend.testing.rig import OURS
 from lmcache_ascend.testing.rig.compat import since
 
+USUAL_ROLE = installed_release().usual_role.value
 _PACKAGE = Path(vllm_ascend.__file__).parent
 _BALANCE = "vllm_ascend.patch.platform.patch_balance_schedule"
 _PROFILING = "vllm_ascend.core.scheduler_profiling_chunk"
@@ -33,11 +38,11 @@ class Scheduler:
     name: str  # of the class that the launch line must give
     is_async: bool = False
     extra: dict = field(default_factory=dict)  # for --additional-config
-    role: str = "kv_both"
+    role: str = USUAL_ROLE
     launch: dict = field(default_factory=dict)
 
     def __str__(self):
-        return self.name
+        return self.name if self.role in (USUAL_ROLE, "kv_consumer") else f"{self.name}-{self.role}"
 
     def options(self, monkeypatch, given):
         options = {"connector": OURS | {"kv_role": self.role}, **self.launch}
@@ -87,6 +92,7 @@ def _ascend_schedulers():
         Scheduler(
             "BalanceScheduler",
             extra=_switch(enable_balance_scheduling=True) if since("0.22") else {},
+            role="kv_both",
         ),
         Scheduler("SchedulerDynamicBatch", extra={"SLO_limits_for_dynamic_batch": 50}),
         *profiling,
@@ -116,10 +122,18 @@ _NAMES = shipped()
 _SHIPPED = [scheduler for scheduler in _ascend_schedulers() if scheduler.name in _NAMES]
 # Its constructor has fallen behind vLLM's, so no engine at all starts with it.
 BROKEN = [s for s in _SHIPPED if s.name == "SchedulerDynamicBatch" and since("0.22")]
-ALL = STOCK + [scheduler for scheduler in _SHIPPED if scheduler not in BROKEN]
+_OTHER_ROLE = [replace(DEFAULT, role="kv_both")] if USUAL_ROLE != "kv_both" else []
+ALL = STOCK + _OTHER_ROLE + [scheduler for scheduler in _SHIPPED if scheduler not in BROKEN]
 # On 0.11 vLLM refuses a drafter together with asynchronous scheduling.
 DRAFTING = [scheduler for scheduler in ALL if since("0.18") or not scheduler.is_async]
 
 
 def named(*names):
     return [scheduler for scheduler in ALL if scheduler.name in names]
+
+
+def with_stages(scheduler=DEFAULT):
+    """The nearest launch line that has no wrong answers with pipeline stages."""
+    if since("0.35") or not since("0.23"):
+        return scheduler
+    return replace(scheduler, role="kv_both") if since("0.30") else STOCK[0]

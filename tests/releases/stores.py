@@ -4,17 +4,18 @@ import contextlib
 import os
 import signal
 
-from lmcache_ascend.store import admin, protocol
-from lmcache_ascend.store.client import StoreClient
+from lmcache_ascend.client import admin
+from lmcache_ascend.client.store_client import StoreClient
+from lmcache_ascend.protocol.messages import Hello, Welcome
 from lmcache_ascend.testing.store import PrivateStore, wait_until
 
 
 class Store(PrivateStore):
     def __init__(self):
         super().__init__()
-        self._client = StoreClient(self.settings(), protocol.Hello("tests", "none"), 1)
+        self._client = StoreClient(self.settings(), Hello("tests", "none"), 1)
         (welcome,) = wait_until(self._client.receive, "the store")
-        assert isinstance(welcome, protocol.Welcome), welcome
+        assert isinstance(welcome, Welcome), welcome
         os.close(welcome.pool_fd)
 
     def close(self):

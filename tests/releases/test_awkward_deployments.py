@@ -3,11 +3,12 @@
 import pytest
 
 from lmcache_ascend.core.groups import Group
-from lmcache_ascend.integration.vllm.releases import capabilities
-from lmcache_ascend.integration.vllm.worker_side import LoadFailed
+from lmcache_ascend.integration.vllm.compat.releases import capabilities
+from lmcache_ascend.integration.vllm.worker import LoadFailed
 from lmcache_ascend.testing.rig import Rig, prompt
 from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import HIT, LONG, eventually, needs, warm
+from tests.releases.schedulers import DEFAULT, with_stages
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,7 @@ def test_a_worker_loads_as_its_scheduler_expects_whatever_its_own_setting(start,
 
 @needs("0.18", "loads in the background")
 def test_no_request_is_parked_where_ray_drops_the_reports_of_earlier_stages(start, monkeypatch):
-    config = start(pipeline_parallel_size=2).vllm_config
+    config = start(with_stages(), pipeline_parallel_size=2).vllm_config
     assert capabilities(config, [Group(128)]).load == "async"
     monkeypatch.setenv("VLLM_USE_RAY_V2_EXECUTOR_BACKEND", "0")
     monkeypatch.setattr(config.parallel_config, "distributed_executor_backend", "ray")
@@ -68,7 +69,6 @@ def test_a_hit_offered_to_an_idle_engine_outlives_the_store(private_store, start
 
 def test_a_load_in_the_step_that_cannot_succeed_stops_before_the_model_reads(store, npu):
     from tests.releases.conftest import _SETTINGS
-    from tests.releases.schedulers import DEFAULT
 
     with pytest.MonkeyPatch.context() as patch:
         environ = store.env | _SETTINGS | {"LMCACHE_ASCEND_BLOCKING_LOADS": "1"}

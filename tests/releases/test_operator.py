@@ -2,7 +2,7 @@
 
 import pytest
 
-from lmcache_ascend.integration.vllm.releases import SCHEDULER_0_9_2, WORKER_0_9_2
+from lmcache_ascend.integration.vllm.compat.releases import SCHEDULER_0_9_2, WORKER_0_9_2
 from lmcache_ascend.testing.rig import DEEPSEEK, Caches, prompt
 from lmcache_ascend.testing.rig.compat import since
 from lmcache_ascend.testing.rig.runners import PatchedRunner092, Runner092

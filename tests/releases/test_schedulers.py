@@ -1,14 +1,15 @@
 """What must hold under every scheduler class that the release ships."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
 from lmcache_ascend.config import SettingsError
-from lmcache_ascend.testing.rig import FULL, STATE, WINDOW, Caches, Image, prompt
+from lmcache_ascend.testing.rig import FULL, STATE, WINDOW, Caches, Image, Rig, prompt
 from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import HIT, LONG, each, needs, next_turn, offers, warm
-from tests.releases.schedulers import ALL, BROKEN, DRAFTING, STOCK, named, shipped
+from tests.releases.schedulers import ALL, BROKEN, DRAFTING, STOCK, named, shipped, with_stages
 
 pytestmark = pytest.mark.slow
 
@@ -141,31 +142,46 @@ def test_window_groups_are_restored(start, log, scheduler):
 @each(ALL)
 def test_state_groups_are_restored(start, log, scheduler):
     caches = Caches([FULL, STATE], num_blocks=24, layers=1)
-    if scheduler.name == "BalanceScheduler" and since("0.30"):
-        with pytest.raises(SettingsError, match="Remove enable_balance_scheduling"):
+    if since("0.30") and not since("0.35"):
+        is_refused = scheduler.role != "kv_producer"
+    else:
+        is_refused = ("Balance" if since("0.30") else "Recompute") in scheduler.name
+    if is_refused:
+        with pytest.raises(SettingsError, match="recurrent state"):
             start(scheduler, caches=caches)
         return
     rig = warm(start(scheduler, caches=caches))
     if scheduler.name in ("BalanceScheduler", "ProfilingChunkScheduler") and not since("0.30"):
         assert rig.generate(LONG, 4).restored == 0
-        assert any("waiting for good" in line for line in log)
+        assert any("waiting forever" in line for line in log)
         return
     assert rig.generate(LONG, 4).restored == 896
-    needs_prefill_engine = "Recompute" in scheduler.name and not since("0.30")
-    assert any("gives wrong answers" in line for line in log) == needs_prefill_engine
-    if not needs_prefill_engine:
-        _check_crowd(rig, scheduler)
+    _check_crowd(rig, scheduler)
 
 
-@each(STOCK)
-@pytest.mark.parametrize("drafts", [0, 2])
-def test_pipeline_stages_are_restored(start, scheduler, drafts):
-    if scheduler.is_async and not since("0.18"):
-        pytest.skip("this release cannot schedule a pipeline ahead")
-    if drafts and not scheduler.is_async and since("0.11"):
-        pytest.skip("vLLM hands this scheduler a pipeline's drafts before their step has ended")
-    rig = start(scheduler, tensor_parallel_size=2, pipeline_parallel_size=2, drafts=drafts)
-    assert warm(rig, max_tokens=3).generate(LONG, 4).restored == HIT
+# Before 0.18 no pipeline can be scheduled ahead.
+PIPELINED = [with_stages(s) for s in STOCK if since("0.18") or not s.is_async]
+STAGES = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+
+
+@each(PIPELINED)
+def test_pipeline_stages_are_restored(start, scheduler):
+    assert warm(start(scheduler, **STAGES), max_tokens=3).generate(LONG, 4).restored == HIT
+
+
+@each(PIPELINED)
+def test_pipeline_stages_with_drafts_are_cached_only_where_vllm_can_run_them(start, scheduler, log):
+    rig = start(scheduler, drafts=2, **STAGES)
+    if scheduler.is_async or not since("0.11") or (since("0.30") and not since("0.35")):
+        assert warm(rig, max_tokens=3).generate(LONG, 4).restored == HIT
+        return
+    assert any("KV caching is off" in line and "runs drafts before" in line for line in log)
+    with Rig(None, drafts=2, async_scheduling=False, **STAGES) as without_us:
+        request = without_us.add(LONG, 4)
+        with suppress(AssertionError):  # vLLM's own, where it does not hang
+            for _ in range(50):
+                without_us.step()
+    assert not request.answered
 
 
 @each(STOCK)

@@ -3,7 +3,11 @@
 import pytest
 import vllm
 
-from lmcache_ascend.integration.vllm.releases import RELEASES, capabilities, installed_release
+from lmcache_ascend.integration.vllm.compat.releases import (
+    RELEASES,
+    capabilities,
+    installed_release,
+)
 from lmcache_ascend.testing.rig import FULL, STATE, WINDOW, Caches
 from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import LONG, each, needs, warm

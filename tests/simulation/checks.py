@@ -10,6 +10,7 @@ _OUR_MODULES = (
     "lmcache_ascend.core",
     "lmcache_ascend.integration",
     "lmcache_ascend.npu",
+    "lmcache_ascend.transfer",
     "tests.simulation.ranks",
 )
 
@@ -22,6 +23,7 @@ class Checks:
         self._owed = set()  # (rank, request id) of each load that has yet to be reported
         self._failed = set()  # requests with a load that was reported as failed
         self._deferred = {}  # request id -> its local hit, and the time and step of the first None
+        self._waited_for = set()  # requests whose load another has waited for
         self._last_progress = 0
         self._footprint = None
         self._rig.hooks.listeners.append(self._watch_hook)
@@ -32,6 +34,8 @@ class Checks:
         return bool(self._owed)
 
     def after_step(self):
+        threads = self._simulation.other_threads
+        assert not threads, f"other threads have used the device: {threads}"
         unused = sum(not block.ref_cnt and not block.is_null for block in self._blocks.blocks)
         assert unused == self._blocks.get_num_free_blocks(), "the free list is corrupt"
         steps = self._seen["steps"]
@@ -45,6 +49,10 @@ class Checks:
         self._last_progress = self._seen["steps"]
         self._deferred.pop(request.id, None)
         may_fail = request.id in self._failed and self._simulation.scenario.failure_policy == "fail"
+        if request.id in self._waited_for:
+            self._waited_for.remove(request.id)
+            self._seen["waited_for_a_failed_load"] += request.id in self._failed
+            self._seen["waited_for_a_cancelled_request"] += request.finish_reason == "abort"
         self._failed.discard(request.id)
         excused = request.finish_reason == "abort" or (
             may_fail and request.finish_reason == "error"
@@ -103,6 +111,8 @@ class Checks:
             self._reported(call.rank, call.result.finished_recving, call.result.failed_recving)
         elif call.hook == "get_finished":
             self._reported(call.rank, call.result[1] or (), ())
+        elif call.hook == "build_connector_meta":
+            self._seen["second_saves"] += len(call.result.second_saves)
         elif call.hook == "reset_cache":
             self._deferred.clear()
 
@@ -114,13 +124,28 @@ class Checks:
         self._seen["deferred_lookups"] += 1
         now, step = self._simulation.clock.now, self._seen["steps"]
         local, since, first_step, last_step = self._deferred.get(request.request_id, (-1, 0, 0, 0))
-        if local != local_tokens or step > last_step + 1:  # it may have been looked up anew
+        is_looked_up_anew = local != local_tokens or step > last_step + 1
+        if is_looked_up_anew or self._waits_for_a_load(request):
             since, first_step = now, step
         self._deferred[request.request_id] = local_tokens, since, first_step, step
         steps_allowed = _RELAY_STEPS if self._simulation.scenario.hosts > 1 else 0
         assert now - since <= LOOKUP_SECONDS + 0.02 or step - first_step <= steps_allowed, (
             f"request {request.request_id} has waited {now - since:.3f} s for a lookup"
         )
+
+    def _waits_for_a_load(self, request):
+        """Whether another request, with the same first chunk, is loading right now."""
+        first = slice(self._simulation.scenario.chunk_tokens)
+        loading = [
+            other.request_id
+            for other in self._rig.scheduler.requests.values()
+            if other.status.name == "WAITING_FOR_REMOTE_KVS"
+            and other.all_token_ids[first] == request.all_token_ids[first]
+        ]
+        if loading and self._rig.connector.scheduler.tracker.offer(request.request_id):
+            self._waited_for.update(loading)
+            self._seen["waits_for_a_load"] += 1
+        return bool(loading)
 
     def _reported(self, rank, finished, failed):
         for request_id in finished:
@@ -146,6 +171,8 @@ def _container_sizes(roots):
             sizes[name] = sizes.get(name, 0) + len(value)
             pending += [(name, v) for v in (value.values() if isinstance(value, dict) else value)]
         elif type(value).__module__.startswith(_OUR_MODULES):
-            fields = getattr(value, "__dict__", {})
+            fields = getattr(value, "__dict__", None) or {
+                key: getattr(value, key) for key in getattr(value, "__slots__", ())
+            }
             pending += [(f"{type(value).__name__}.{key}", item) for key, item in fields.items()]
     return sizes

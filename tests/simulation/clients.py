@@ -38,6 +38,8 @@ class Clients:
         )
         max_tokens = random.randint(1, MAX_OUTPUT) if is_talkative else random.choice([1, 1, 2])
         request = self.send(tokens[:MAX_PROMPT] or self.new_tokens(6), max_tokens)
+        for _ in range(random.choice([0] * 7 + [2]) if shared else 0):  # as with n=3
+            self.send(request.prompt, max_tokens)
         known = len(request.prompt) + random.choice([0, max_tokens])
         self._recent.append(request.text.tokens[:known])
 
@@ -90,10 +92,11 @@ class Clients:
             return "loaded" if request.id in scheduler.finished_recving_kv_req_ids else "loading"
         if theirs.status.name == "RUNNING":
             return "decoding" if request.output else "prefilling"
-        if lookup := self._rig.connector.scheduler.tracker._lookups.get(request.id):
-            if lookup.hit is None:
+        state = self._rig.connector.scheduler.tracker._states.get(request.id)
+        if lookup := state and state.lookup:
+            if lookup.result is None:
                 return "looking_up"
-            if lookup.hit.end_chunk > lookup.first_chunk and lookup.loaded_tokens is None:
+            if lookup.result.end_chunk > lookup.first_chunk and lookup.loaded_tokens is None:
                 return "offered"
         return theirs.status.name.lower()
 

@@ -2,8 +2,17 @@
 
 import os
 
-from lmcache_ascend.core.groups import Cut
-from lmcache_ascend.store import protocol
+from lmcache_ascend.core.groups import ObjectExtent
+from lmcache_ascend.protocol.messages import (
+    Attach,
+    Clear,
+    GroupShape,
+    Hello,
+    NewObject,
+    Reserve,
+    Shard,
+    Welcome,
+)
 from lmcache_ascend.testing import emulator
 from lmcache_ascend.testing.fake import streams
 from tests.simulation.hosts import LATENCY_SECONDS, Channel
@@ -58,14 +67,14 @@ class Faults:
 
     def cleared_store(self):
         """As by `lmcache-ascend clear`."""
-        return self._visit([protocol.Clear()])
+        return self._visit([Clear()])
 
     def full_pool(self):
         """Another engine reserves all that it can, and dies before it has written anything."""
-        shard = protocol.Shard(b"other", (protocol.GroupShape(0, Cut(1), 64),), "other")
+        shard = Shard(b"other", (GroupShape(0, ObjectExtent(1), 64),), "other")
         pages = self._simulation.scenario.pool_pages
-        wanted = [protocol.Wanted(self._random.randbytes(32), 0, 0) for _ in range(pages)]
-        return self._visit([protocol.Reserve(0, wanted)], shard)
+        wanted = [NewObject(self._random.randbytes(32), 0, 0) for _ in range(pages)]
+        return self._visit([Reserve(0, wanted)], shard)
 
     def lagging_rank(self):
         rank = self._random.choice(self._simulation.ranks)
@@ -119,14 +128,14 @@ class Faults:
         host = self._random.choice(self._simulation.hosts)
         if not host.is_running:
             return False
-        channel = Channel(host, protocol.Hello(f"visitor {self._clock.now}", "other"))
+        channel = Channel(host, Hello(f"visitor {self._clock.now}", "other"))
 
         def on_news():
             for answer in channel.receive():
-                if isinstance(answer, protocol.Welcome):
+                if isinstance(answer, Welcome):
                     os.close(answer.pool_fd)
                     if shard:
-                        channel.send(protocol.Attach(answer.generation, 0, shard))
+                        channel.send(Attach(answer.generation, 0, shard))
                     for message in messages:
                         channel.send(message)
 

@@ -8,9 +8,12 @@ from functools import partial
 import msgspec
 
 from lmcache_ascend.config import Settings
-from lmcache_ascend.store import protocol, wire
+from lmcache_ascend.protocol import wire
+from lmcache_ascend.protocol.messages import Lost, Welcome
+from lmcache_ascend.store.process.pool import SharedPool
 from lmcache_ascend.store.store import Store
 from tests.simulation.scenario import LOOKUP_SECONDS
+from tests.store.isolation import hide_the_npu_from_lmcache
 
 LATENCY_SECONDS = 0.0003
 
@@ -24,6 +27,7 @@ class Host:
         self._pool_bytes = pool_pages * mmap.PAGESIZE
         self._backlog = None  # what a stalled store has yet to do
         self._tick_at = None
+        hide_the_npu_from_lmcache()
         self.start()
 
     @property
@@ -31,15 +35,15 @@ class Host:
         return self.store is not None and self._backlog is None
 
     def start(self):
-        self.store = Store(Settings(lookup_timeout=LOOKUP_SECONDS), self._pool_bytes, self.clock)
+        self.pool = SharedPool(self._pool_bytes)
+        self.store = Store(Settings(lookup_timeout=LOOKUP_SECONDS), self.pool, self.clock)
         for channel in self.channels:
             self.clock.after(self.random.expovariate(200), partial(channel.connect, self.store))
 
     def kill(self):
         store, self.store, self._backlog, self._tick_at = self.store, None, None, None
-        # In its own process it sees no NPU. Here it would synchronize ours, from a real thread.
-        store._memory.manager._memory._memory_manager.close = lambda: None
         store.close()
+        self.pool.close()
         for channel in self.channels:
             channel.hang_up()
 
@@ -58,8 +62,8 @@ class Host:
         if self._backlog is not None:
             self._backlog.append(work)
             return
-        for channel, message in work():
-            channel.post(message)
+        for outgoing in work():
+            outgoing.connection.post(outgoing.message)
         deadline = store.next_deadline()
         if deadline is not None and deadline != self._tick_at:
             self._tick_at = deadline
@@ -104,7 +108,7 @@ class Channel:
             # Rounding must not leave a wait that is too short to move the clock.
             self._host.clock.advance(max(timeout, 1e-6), until=lambda: self._inbox)
         messages, self._inbox = self._inbox, []
-        self._online |= any(isinstance(message, protocol.Welcome) for message in messages)
+        self._online |= any(isinstance(message, Welcome) for message in messages)
         return messages
 
     def wake(self):
@@ -127,14 +131,14 @@ class Channel:
 
     def post(self, message):
         message = _over_the_wire(message)
-        if isinstance(message, protocol.Welcome):
-            message = msgspec.structs.replace(message, pool_fd=os.dup(self._store.pool.fd))
+        if isinstance(message, Welcome):
+            message = msgspec.structs.replace(message, pool_fd=os.dup(self._host.pool.fd))
         self._down.carry(partial(self._arrive, message))
 
     def hang_up(self):
         if self._store is not None:
             self._store = None
-            self._down.carry(partial(self._arrive, protocol.Lost("the store has gone")))
+            self._down.carry(partial(self._arrive, Lost("the store has gone")))
 
     def _send(self, message):
         work = partial(self._store.handle, self, _over_the_wire(message))
@@ -142,17 +146,17 @@ class Channel:
 
     def _arrive(self, message):
         self._inbox.append(message)
-        if isinstance(message, protocol.Lost) or self._closed:
+        if isinstance(message, Lost) or self._closed:
             self._go_offline()
         self.on_news()
 
     def _go_offline(self):
         """The client withdraws a `Welcome` that nobody has collected."""
         self._online = False
-        for welcome in [m for m in self._inbox if isinstance(m, protocol.Welcome)]:
+        for welcome in [m for m in self._inbox if isinstance(m, Welcome)]:
             self._inbox.remove(welcome)
             os.close(welcome.pool_fd)
 
 
 def _over_the_wire(message):
-    return wire.decode(wire.encode([message]))[0]
+    return wire.FrameReader(wire.MAX_ANSWER_BYTES).feed(wire.frame(message))[0]

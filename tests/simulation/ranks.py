@@ -1,8 +1,10 @@
 """What a rank does between and inside its hooks: its transfer thread, and its device."""
 
 import contextlib
+import threading
+from unittest import mock
 
-from lmcache_ascend.integration.vllm.worker_side import POLL_SECONDS
+from lmcache_ascend.integration.vllm.worker import POLL_SECONDS
 from lmcache_ascend.npu.connector import NpuConnector
 from lmcache_ascend.testing import emulator
 from lmcache_ascend.testing.fake import streams
@@ -12,6 +14,23 @@ def run_devices():
     """They run all that is queued. Otherwise they run only what something waits for."""
     streams.flush()
     emulator.load().lib.emu_drain(None)
+
+
+@contextlib.contextmanager
+def watch_for_other_threads():
+    """Gives a set that gains the name of any other thread that waits for a device or polls it.
+
+    Such a thread runs queued work at a moment that no seed decides.
+    """
+    names, ours, flush = set(), threading.get_ident(), streams._Device.flush
+
+    def watched(device):
+        if threading.get_ident() != ours:
+            names.add(threading.current_thread().name)
+        flush(device)
+
+    with mock.patch.object(streams._Device, "flush", watched):
+        yield names
 
 
 class PromptNpuConnector(NpuConnector):

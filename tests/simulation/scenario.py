@@ -47,6 +47,7 @@ class Scenario:
     copier: str = "kernel"
     failure_policy: str = "recompute"
     faults: tuple[str, ...] = ()
+    role: str = "kv_producer"
 
     @classmethod
     def of(cls, seed):
@@ -80,6 +81,8 @@ class Scenario:
             failure_policy="fail" if "state" in caches else draw.choice(["fail", "recompute"]),
             # Faults hide each other's effects, so each seed has only some.
             faults=tuple(fault for fault in FAULTS if draw.random() < 0.6 and fault not in fatal),
+            # vLLM holds a freed block back from a step in flight only for a consumer.
+            role=draw.choice(["kv_producer", "kv_producer", "kv_both"]),
         )
 
     @property

@@ -12,7 +12,8 @@ from unittest import mock
 from lmcache_ascend.testing.rig import DEEPSEEK, DENSE, OURS, Caches, Rig, engine  # isort: skip
 
 from lmcache_ascend.core.groups import Group, Retention
-from lmcache_ascend.integration.vllm import lmcache_ascend_connector_v1, worker_side
+from lmcache_ascend.integration.vllm import lmcache_ascend_connector_v1
+from lmcache_ascend.integration.vllm import worker as worker_side
 from lmcache_ascend.integration.vllm.setup import Runtime
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.rig.compat import since
@@ -21,7 +22,7 @@ from tests.simulation.checks import Checks
 from tests.simulation.clients import Clients
 from tests.simulation.clock import Clock
 from tests.simulation.hosts import Channel, Host
-from tests.simulation.ranks import PromptNpuConnector, Rank, run_devices
+from tests.simulation.ranks import PromptNpuConnector, Rank, run_devices, watch_for_other_threads
 from tests.simulation.scenario import LOOKUP_SECONDS, MAX_OUTPUT, MAX_PROMPT, SPAN
 
 ROUND_REQUESTS = 250
@@ -99,7 +100,7 @@ class Simulation:
         for _ in range(2):
             self.clients.send(self.clients.new_tokens(2), 4)
             self._come_to_rest()
-        tokens = self.clients.new_tokens(self.rig.connector.scheduler._chunking.tokens + 2)
+        tokens = self.clients.new_tokens(self.rig.connector.scheduler._setup.chunking.tokens + 2)
         for _ in range(2):
             request = self.clients.send(tokens, 1)
             self._come_to_rest()
@@ -108,11 +109,11 @@ class Simulation:
 
     def _serve(self, until_sent):
         draw, clients = self.random, self.clients
-        crowd, is_talkative = 6, draw.random() < 0.5
+        concurrency, is_talkative = 6, draw.random() < 0.5
         while clients.sent < until_sent:
             if draw.random() < 0.04:
-                crowd, is_talkative = draw.choice([0, 3, 6, 12, 24]), draw.random() < 0.25
-            for _ in range(min(crowd - len(clients.live), draw.choice([0, 2, 8]))):
+                concurrency, is_talkative = draw.choice([0, 3, 6, 12, 24]), draw.random() < 0.25
+            for _ in range(min(concurrency - len(clients.live), draw.choice([0, 2, 8]))):
                 clients.send_any(is_talkative)
             danger = 0.12 if self.checks.has_loads else 0.06
             if draw.random() < danger:
@@ -166,6 +167,7 @@ class Simulation:
         npu = Npu()
         npu.reset()
         self._cleanup.callback(npu.reset)
+        self.other_threads = enter(watch_for_other_threads())
         npu.set(chip=3 if scenario.route == "direct" else 2)
         self.hosts = [
             Host(self.clock, self.random, scenario.pool_pages) for _ in range(scenario.hosts)
@@ -220,7 +222,7 @@ def _make_rig(scenario, store_dir, has_bug):
         "LMCACHE_ASCEND_STRICT": int(not has_bug),
     }
     rig = Rig(
-        OURS | {"kv_load_failure_policy": scenario.failure_policy},
+        OURS | {"kv_role": scenario.role, "kv_load_failure_policy": scenario.failure_policy},
         caches=Caches(groups, int(blocks * scenario.device_requests), layers=scenario.stages),
         model=_SMALL_MLA if scenario.caches == "mla" else _DENSE,
         drafts=scenario.drafts,

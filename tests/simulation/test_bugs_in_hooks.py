@@ -8,7 +8,8 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.simulation import Simulation
 
 from lmcache_ascend.core import tracker  # isort: skip
-from lmcache_ascend.integration.vllm import layout, lookups, worker_side  # isort: skip
+from lmcache_ascend.integration.vllm import layout, worker as worker_side  # isort: skip
+from lmcache_ascend.transfer.links import StoreLinks  # isort: skip
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
@@ -34,7 +35,7 @@ def scheduler(simulation):
 
 
 def worker(simulation):
-    return simulation.ranks[1].connector.worker  # on the second host, so it carries mail too
+    return simulation.ranks[1].connector.worker  # on the second host, so it also relays
 
 
 def events(simulation):
@@ -45,22 +46,22 @@ def events(simulation):
 # By hook: what raises, from the moment at which a request is parked on a load.
 BUGS = {
     "may_load_async": (scheduler, "may_hit"),
-    "get_num_new_matched_tokens": (lambda s: scheduler(s).tracker, "match"),
-    "update_state_after_alloc": (lambda s: tracker, "parts_of"),
-    "get_external_cache_hit_sources": (scheduler, "hit_tiers"),
+    "get_num_new_matched_tokens": (lambda s: scheduler(s).tracker, "ask"),
+    "update_state_after_alloc": (lambda s: tracker, "objects_to_load"),
+    "get_external_cache_hit_sources": (lambda s: scheduler(s).tracker, "hit_tokens"),
     "build_connector_meta": (lambda s: scheduler(s).tracker, "advance"),
-    "update_connector_output": (lambda s: scheduler(s).lookups, "deliver"),
+    "update_connector_output": (lambda s: scheduler(s).links, "add_relayed"),
     "request_finished": (scheduler, "finish"),
-    "has_pending_push_work": (lambda s: lookups.Lookups, "has_mail"),
+    "has_pending_push_work": (lambda s: StoreLinks, "have_messages_to_relay"),
     "take_events": (events, "take"),
     "reset_cache": (scheduler, "reset"),
     "handle_preemptions": (lambda s: worker(s).saves, "reading"),
-    "bind_connector_metadata-mark": (lambda s: worker(s).npu, "mark"),
+    "bind_connector_metadata-record_event": (lambda s: worker(s).npu, "record_event"),
     "bind_connector_metadata-load": (lambda s: worker(s).npu, "load"),
     "bind_connector_metadata-save": (lambda s: worker(s).saves, "reserve"),
     "wait_for_save": (worker, "step_is_queued"),
     "get_transfer_results": (lambda s: worker(s).loads, "_attempt"),
-    "build_connector_worker_meta": (worker, "take_mail"),
+    "build_connector_worker_meta": (worker, "take_relayed"),
     "transfer_thread": (lambda s: worker(s).npu, "save"),
 }
 
@@ -111,7 +112,7 @@ def test_a_bug_in_saving_does_not_fail_a_blocking_load(tracebacks, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(layout, "read_caches"), (worker_side, "Pools"), (lookups.Lookups, "find_hosts")],
+    [(layout, "read_caches"), (worker_side, "MappedPools"), (StoreLinks, "locate_ranks")],
     ids=["register_kv_caches", "on_kv_cache_ready", "set_xfer_handshake_metadata"],
 )
 def test_a_bug_at_start_leaves_an_engine_that_serves(owner, name, tracebacks, monkeypatch):
@@ -133,6 +134,6 @@ def test_a_bug_at_sleep_or_shutdown_does_not_leave_the_hook(hook, tracebacks, mo
 
 def test_in_a_strict_engine_the_bug_fails_the_test(monkeypatch):
     with Simulation(Scenario(seed=1)) as simulation:
-        monkeypatch.setattr(scheduler(simulation).tracker, "match", raise_bug)
+        monkeypatch.setattr(scheduler(simulation).tracker, "ask", raise_bug)
         with pytest.raises(Bug):
             simulation.run(20)

@@ -6,10 +6,12 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.simulation import Simulation, SimulationFailed
 
 from lmcache_ascend.core.tracker import Tracker  # isort: skip
-from lmcache_ascend.integration.vllm import scheduler_side  # isort: skip
-from lmcache_ascend.integration.vllm.loads import Loads  # isort: skip
-from lmcache_ascend.integration.vllm.saves import Saves  # isort: skip
-from lmcache_ascend.store.store import Store  # isort: skip
+from lmcache_ascend.integration.vllm import requests, shared_loads  # isort: skip
+from lmcache_ascend.integration.vllm.device_cache import DeviceCache  # isort: skip
+from lmcache_ascend.integration.vllm.scheduler import ConnectorScheduler  # isort: skip
+from lmcache_ascend.transfer.loads import Loads  # isort: skip
+from lmcache_ascend.transfer.saves import Saves  # isort: skip
+from lmcache_ascend.store.leases import Leases  # isort: skip
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
@@ -23,7 +25,7 @@ def is_caught(symptom, **shape):
 
 
 def test_a_block_is_reused_under_a_save(monkeypatch):
-    monkeypatch.setattr(Saves, "fence", lambda self, jobs: None)
+    monkeypatch.setattr(Saves, "fence", lambda self, saves: None)
     is_caught(WRONG_BYTES)
 
 
@@ -32,7 +34,7 @@ def test_a_load_is_reported_before_it_has_ended(monkeypatch):
 
     def hasty(self, load, after, may_fail):
         start(self, load, after, may_fail)
-        self._end(self._jobs[-1], True)
+        self._end(self._pending[-1], True)
 
     monkeypatch.setattr(Loads, "start", hasty)
     is_caught(WRONG_BYTES)
@@ -41,37 +43,48 @@ def test_a_load_is_reported_before_it_has_ended(monkeypatch):
 def test_a_save_that_failed_is_published(monkeypatch):
     end = Saves._end
     monkeypatch.setattr(
-        Saves, "_end", lambda self, job, why: end(self, job, None if why == "copy_failed" else why)
+        Saves,
+        "_end",
+        lambda self, save, why: end(self, save, None if why == "copy_failed" else why),
     )
     is_caught(WRONG_BYTES, faults=("failed_copy",))
 
 
 def test_a_lease_ends_with_its_fastest_rank(monkeypatch):
-    release = Store._release
+    release = Leases.release
 
-    def for_all(self, client, lease_id):
-        for holder in client.engine.clients:
+    def for_all(self, session, lease_id):
+        for holder in session.engine.sessions:
             release(self, holder, lease_id)
 
-    monkeypatch.setattr(Store, "_release", for_all)
+    monkeypatch.setattr(Leases, "release", for_all)
     is_caught(WRONG_BYTES, faults=("lagging_rank",), pool_pages=30, device_requests=4)
 
 
 def test_a_request_that_is_cancelled_keeps_its_lease(monkeypatch):
-    def forget(self, request_id):
-        if lookup := self._lookups.pop(request_id, None):
-            self._leases.pop(lookup.lease, None)
-
-    monkeypatch.setattr(Tracker, "_forget_lookup", forget)
+    finish = Tracker.finish
+    monkeypatch.setattr(Tracker, "finish", lambda self, request_id: finish(self, request_id)[:0])
     is_caught("a lease is left")
 
 
+def test_a_request_waits_for_a_load_that_has_ended(monkeypatch):
+    def until_admitted(request):
+        return request is None or request.status.name not in ("WAITING", "RUNNING")
+
+    monkeypatch.setattr(shared_loads, "_is_loading", until_admitted)
+    is_caught("has waited", prefix_caching=True, faults=("lagging_rank",))
+
+
+def test_a_second_save_reads_blocks_that_have_a_new_owner(monkeypatch):
+    monkeypatch.setattr(DeviceCache, "_is_intact", lambda self, chunk: True)
+    is_caught(WRONG_BYTES, prefix_caching=True, pool_pages=40, device_requests=4)
+
+
 def test_keys_ignore_the_token_that_a_draft_layer_has_seen(monkeypatch):
-    monkeypatch.setattr(scheduler_side, "_lookahead_tokens", lambda config: 0)
+    monkeypatch.setattr(requests, "lookahead_tokens", lambda config: 0)
     is_caught(WRONG_BYTES, drafts=2)
 
 
 def test_a_reset_keeps_the_keys(monkeypatch):
-    side = scheduler_side.SchedulerSide
-    monkeypatch.setattr(side, "reset", side._forget_requests)
+    monkeypatch.setattr(ConnectorScheduler, "reset", ConnectorScheduler._finish_all)
     is_caught(WRONG_BYTES, faults=("new_weights",), async_scheduling=False)

@@ -2,18 +2,21 @@
 
 import subprocess
 import sys
+import threading
 from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.simulation.scenario import CACHES, FAULTS, Scenario
-from tests.simulation.simulation import Simulation
+from tests.simulation.simulation import Simulation, SimulationFailed
+from tests.store.peers import LocalStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
-SEEDS = [*range(15), 19, 20, 21]
+SEEDS = [*range(15), 19, 20, 21, 80]
 REQUESTS = 250
 CANCELLED_WHILE = "waiting looking_up offered loading loaded prefilling decoding preempted"
 
@@ -46,6 +49,7 @@ def test_the_set_has_every_shape_of_engine():
         "prefix_caching",
         "failure_policy",
         "blocking_loads",
+        "role",
     ):
         assert len(values(field)) == 2, field
     assert values("route") == {"direct", "staged", "bounce"}
@@ -57,6 +61,12 @@ def test_everything_has_really_happened():
         *FAULTS,
         *(f"cancel_{state}" for state in CANCELLED_WHILE.split()),
         *("preemptions", "deferred_lookups", "load_errors", "failed_loads"),
+        *(
+            "second_saves",
+            "waits_for_a_load",
+            "waited_for_a_failed_load",
+            "waited_for_a_cancelled_request",
+        ),
         *(f"missed_tokens {why}" for why in ("deadline", "store_down", "evicted")),
         *(f"dropped_objects {why}" for why in ("blocks_reused", "pool_full", "copy_failed")),
     ]
@@ -77,3 +87,39 @@ def test_a_seed_replays_exactly_in_another_process(monkeypatch):
     )
     for seed in seeds:
         assert f"seed {seed}: trace {outcome(seed)[1][:16]}" in replay.stdout
+
+
+def trace_when_interrupted(seed, interrupt):
+    """Runs the seed, and calls `interrupt` once, while the first load is under way."""
+    with Simulation(Scenario.of(seed)) as simulation:
+
+        def on_step():
+            if simulation.checks.has_loads:
+                simulation.on_step = lambda: None
+                interrupt()
+
+        simulation.on_step = on_step
+        simulation.run(REQUESTS)
+    return simulation.trace.hexdigest()
+
+
+def test_a_store_that_an_earlier_test_leaves_closing_does_not_change_a_trace():
+    earlier = LocalStore()
+
+    def finish_closing():
+        others = set(threading.enumerate())
+        earlier.close()
+        (closer,) = set(threading.enumerate()) - others
+        closer.join()
+
+    assert trace_when_interrupted(1, finish_closing) == outcome(1)[1]
+
+
+def test_any_other_thread_that_waits_for_the_device_is_named():
+    def intrude():
+        thread = threading.Thread(target=torch.npu.synchronize, name="intruder")
+        thread.start()
+        thread.join()
+
+    with pytest.raises(SimulationFailed, match=r"used the device: .*intruder"):
+        trace_when_interrupted(1, intrude)

@@ -11,12 +11,29 @@ from unittest import mock
 
 import msgspec
 
+from lmcache_ascend.client.store_client import StoreClient
 from lmcache_ascend.config import Settings
-from lmcache_ascend.core.groups import Cut
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store import wire
-from lmcache_ascend.store.client import StoreClient
-from lmcache_ascend.store.environment import prepare_for_lmcache
+from lmcache_ascend.core.groups import ObjectExtent
+from lmcache_ascend.protocol import wire
+from lmcache_ascend.protocol.messages import (
+    Attach,
+    CancelLease,
+    Commit,
+    GroupShape,
+    Hello,
+    Lookup,
+    LookupReply,
+    NewObject,
+    Report,
+    Reserve,
+    Reserved,
+    Shard,
+    Share,
+    Usage,
+    Welcome,
+)
+from lmcache_ascend.store.process.environment import prepare_for_lmcache
+from lmcache_ascend.store.process.pool import SharedPool
 from lmcache_ascend.testing.store import PATIENCE_SECONDS
 
 PAGE = 4096
@@ -24,12 +41,12 @@ ids = itertools.count(1)
 
 
 def dense(name="dense", size=PAGE):
-    return p.Shard(name.encode(), (p.GroupShape(0, Cut(1), size),), f"layout {name}")
+    return Shard(name.encode(), (GroupShape(0, ObjectExtent(1), size),), f"layout {name}")
 
 
 def hybrid(name="hybrid", size=PAGE):
-    groups = p.GroupShape(0, Cut(1), size), p.GroupShape(1, Cut(1, 1), 2 * size)
-    return p.Shard(name.encode(), groups, f"layout {name}")
+    groups = GroupShape(0, ObjectExtent(1), size), GroupShape(1, ObjectExtent(1, 1), 2 * size)
+    return Shard(name.encode(), groups, f"layout {name}")
 
 
 def prompt(name, chunks):
@@ -44,11 +61,11 @@ class Peer:
     """One connection, which can play a scheduler, a rank or both."""
 
     def __init__(self, channel):
-        self.channel, self.mail, self.shard = channel, [], None
+        self.channel, self.inbox, self.shard = channel, [], None
         self.rejoin()
 
     def rejoin(self):
-        self.welcome = self.expect(p.Welcome)
+        self.welcome = self.expect(Welcome)
         self.pool = mmap.mmap(self.welcome.pool_fd, self.welcome.pool_bytes)
         os.close(self.welcome.pool_fd)
 
@@ -56,10 +73,10 @@ class Peer:
         self.channel.send(message)
 
     def take(self, kind, timeout=0.0):
-        self.mail += self.channel.receive(timeout)
-        for message in self.mail:
+        self.inbox += self.channel.receive(timeout)
+        for message in self.inbox:
             if isinstance(message, kind):
-                self.mail.remove(message)
+                self.inbox.remove(message)
                 return message
         return None
 
@@ -67,19 +84,19 @@ class Peer:
         deadline = time.monotonic() + PATIENCE_SECONDS
         message = self.take(kind)
         while message is None:
-            assert time.monotonic() < deadline, f"no {kind.__name__} among {self.mail}"
+            assert time.monotonic() < deadline, f"no {kind.__name__} among {self.inbox}"
             message = self.take(kind, 0.05)
         return message
 
     def attach(self, shard, rank=0):
         self.shard = shard
-        self.send(p.Attach(self.welcome.generation, rank, shard))
-        self.turn = self.expect(p.Turn)
+        self.send(Attach(self.welcome.generation, rank, shard))
+        self.share = self.expect(Share)
         return self
 
     def usage(self):
-        self.send(p.Report(0, {}, {}))
-        return self.expect(p.Usage)
+        self.send(Report(0, {}, {}))
+        return self.expect(Usage)
 
     def reserve(self, keys, chunks=None, resume_points=None):
         """Fills what is granted, and returns the ticket and the offsets."""
@@ -89,12 +106,12 @@ class Peer:
             (chunk, shape)
             for chunk in chunks
             for shape in self.shard.groups
-            if shape.cut.tail_blocks is None or chunk in resume_points
+            if shape.extent.tail_blocks is None or chunk in resume_points
         ]
-        wanted = [p.Wanted(keys[c], c, s.group, keys[c - 1] if c else b"") for c, s in shapes]
+        wanted = [NewObject(keys[c], c, s.group, keys[c - 1] if c else b"") for c, s in shapes]
         ticket = next(ids)
-        self.send(p.Reserve(ticket, wanted))
-        offsets = self.expect(p.Reserved).offsets
+        self.send(Reserve(ticket, wanted))
+        offsets = self.expect(Reserved).offsets
         for (chunk, shape), offset in zip(shapes, offsets, strict=True):
             if offset >= 0:
                 data = content(self.shard, keys[chunk], shape.group, shape.object_bytes(chunk))
@@ -103,21 +120,21 @@ class Peer:
 
     def save(self, keys, chunks=None, resume_points=None):
         ticket, offsets = self.reserve(keys, chunks, resume_points)
-        self.send(p.Commit(ticket, True))
+        self.send(Commit(ticket, True))
         return offsets
 
     def ask(self, keys, ranks=(0,), first=0, seconds=60.0, expected=False):
         lease = next(ids)
-        self.send(p.Lookup(lease, ranks, first, keys[first:], seconds, expected))
+        self.send(Lookup(lease, ranks, first, keys[first:], seconds, expected))
         return lease
 
     def lease(self, keys, **options):
         self.ask(keys, **options)
-        return self.expect(p.Found)
+        return self.expect(LookupReply)
 
     def verify(self, found, keys, first=0):
         for shape in self.shard.groups if found.end_chunk > first else ():
-            start = first if shape.cut.tail_blocks is None else found.end_chunk - 1
+            start = first if shape.extent.tail_blocks is None else found.end_chunk - 1
             offsets = found.offsets[self.shard.fingerprint][shape.group]
             for chunk, offset in zip(range(start, found.end_chunk), offsets, strict=True):
                 data = content(self.shard, keys[chunk], shape.group, shape.object_bytes(chunk))
@@ -127,7 +144,7 @@ class Peer:
         """Looks up, checks every byte of the hit, and gives the lease back."""
         found = self.lease(keys, **options)
         self.verify(found, keys, options.get("first", 0))
-        self.send(p.Cancel(found.lease))
+        self.send(CancelLease(found.lease))
         return found
 
     def hit(self, keys, **options):
@@ -140,24 +157,26 @@ class Peer:
 
 
 def connect(settings, engine="engine", model="model", workers=1, **hello):
-    return Peer(StoreClient(settings, p.Hello(engine, model, **hello), workers))
+    return Peer(StoreClient(settings, Hello(engine, model, **hello), workers))
 
 
 class LocalStore:
     """The store's logic in this process. Its clock stands still unless it has lower tiers."""
 
-    def __init__(self, pages=64, backends=None, **settings):
+    def __init__(self, pages=64, **settings):
         with mock.patch.dict(os.environ):  # engines that later tests start must not inherit it
             prepare_for_lmcache()
             from lmcache_ascend.store.store import Store
-        from lmcache_ascend.store.tiers.specs import make_backends
+        from lmcache_ascend.store.tiers.factory import make_tiers
 
         settings = Settings(**settings)
-        backends = make_backends(settings) if backends is None else backends
-        self._offset, self._is_timed = 0.0, bool(backends)
+        tiers = make_tiers(settings)
+        self._offset, self._is_timed = 0.0, bool(tiers)
+        self._places = tuple(tier.spec.place for tier in tiers)
         self._woken, self._is_closed = threading.Event(), False
         self.boxes = defaultdict(list)
-        self.store = Store(settings, pages * PAGE, self.now, backends, self._woken.set)
+        self.pool = SharedPool(pages * PAGE)
+        self.store = Store(settings, self.pool, self.now, tiers, self._woken.set)
 
     def now(self):
         return self._offset + (time.monotonic() if self._is_timed else 0)
@@ -171,11 +190,13 @@ class LocalStore:
         self._woken.clear()
         self.post(self.store.tick())
 
-    def post(self, mail):
-        for connection, message in mail:
-            if isinstance(message, p.Welcome):
-                message = msgspec.structs.replace(message, pool_fd=os.dup(self.store.pool.fd))
-            self.boxes[connection] += wire.decode(wire.encode([message]))
+    def post(self, outgoing):
+        for connection, message in map(msgspec.structs.astuple, outgoing):
+            if isinstance(message, Welcome):
+                message = msgspec.structs.replace(message, pool_fd=os.dup(self.pool.fd))
+            self.boxes[connection] += wire.FrameReader(wire.MAX_ANSWER_BYTES).feed(
+                wire.frame(message)
+            )
         self.store.check_integrity()
 
     def wait_for(self, condition):
@@ -190,7 +211,7 @@ class LocalStore:
 
     def connect(self, engine="engine", model="model", **hello):
         line = Line(self)
-        line.send(p.Hello(engine, model, **hello))
+        line.send(Hello(engine, model, **{"places": self._places} | hello))
         return Peer(line)
 
     def rank(self, shard=None, rank=0, **hello):
@@ -200,10 +221,11 @@ class LocalStore:
         if self._is_closed:
             return
         self._is_closed = True
-        for connection in list(self.store.clients):
+        for connection in list(self.store.engines.sessions):
             self.post(self.store.disconnect(connection))
         status = self.store.status()
         self.store.close()
+        self.pool.close()
         assert (status.leases, status.reservations, status.engines) == (0, 0, [])
 
 

@@ -9,12 +9,24 @@ import threading
 
 import pytest
 
+from lmcache_ascend.client import store_client as client_module
+from lmcache_ascend.client.address import Address
+from lmcache_ascend.client.store_client import StoreClient, store_identity
 from lmcache_ascend.config import Settings
-from lmcache_ascend.store import client as client_module
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store import wire
-from lmcache_ascend.store.address import Address
-from lmcache_ascend.store.client import StoreClient, store_identity
+from lmcache_ascend.protocol import wire
+from lmcache_ascend.protocol.messages import (
+    CancelLease,
+    Hello,
+    Lookup,
+    Lost,
+    NewObject,
+    NoOffset,
+    ReleaseLease,
+    Reserve,
+    Reserved,
+    Share,
+    Welcome,
+)
 from lmcache_ascend.testing.store import PATIENCE_SECONDS, wait_until
 from tests.store.peers import prompt
 
@@ -25,18 +37,16 @@ class Script:
         address.create()
         self.listener = address.listen()
         self.listener.settimeout(PATIENCE_SECONDS)
-        self.client = StoreClient(settings, p.Hello("engine", "model"), workers=4)
+        self.client = StoreClient(settings, Hello("engine", "model"), workers=4)
         self.line = None
 
     def accept(self, generation=1):
         self.line, _ = self.listener.accept()
         self.line.settimeout(PATIENCE_SECONDS)
         self.reader = wire.FrameReader(wire.MAX_REQUEST_BYTES)
-        (hello,) = self.read_until(p.Hello)
+        (hello,) = self.read_until(Hello)
         with open(os.devnull) as pool:
-            socket.send_fds(
-                self.line, [wire.frame(p.Welcome(generation, 0, False))], [pool.fileno()]
-            )
+            socket.send_fds(self.line, [wire.frame(Welcome(generation, 0, False))], [pool.fileno()])
         return hello
 
     def read_until(self, kind):
@@ -53,7 +63,7 @@ class Script:
             return messages and isinstance(messages[-1], kind)
 
         wait_until(has_come, kind.__name__)
-        if kind is p.Welcome:
+        if kind is Welcome:
             os.close(messages[-1].pool_fd)
         return messages
 
@@ -73,45 +83,45 @@ def script(tmp_path):
 
 def test_nothing_is_sent_until_the_caller_has_the_welcome(script):
     assert script.accept().pool_bytes == 2 << 30
-    script.client.send(p.Cancel(1))
-    script.receive_until(p.Welcome)
-    script.client.send(p.Release(2))
-    assert script.read_until(p.Release) == [p.Release(2)]
+    script.client.send(CancelLease(1))
+    script.receive_until(Welcome)
+    script.client.send(ReleaseLease(2))
+    assert script.read_until(ReleaseLease) == [ReleaseLease(2)]
 
 
 def test_answers_come_before_the_loss_and_a_welcome_after_it(script):
     script.accept()
-    script.receive_until(p.Welcome)
-    script.line.sendall(wire.frame(p.Turn(0, 1)) + b"\x09\x00")
+    script.receive_until(Welcome)
+    script.line.sendall(wire.frame(Share(0, 1)) + b"\x09\x00")
     script.line.close()
     script.accept(generation=2)
-    turn, lost, welcome = script.receive_until(p.Welcome)
-    assert (turn, type(lost), welcome.generation) == (p.Turn(0, 1), p.Lost, 2)
-    script.line.sendall(wire.frame(p.Turn(1, 2)))
-    assert script.receive_until(p.Turn) == [p.Turn(1, 2)]
+    turn, lost, welcome = script.receive_until(Welcome)
+    assert (turn, type(lost), welcome.generation) == (Share(0, 1), Lost, 2)
+    script.line.sendall(wire.frame(Share(1, 2)))
+    assert script.receive_until(Share) == [Share(1, 2)]
 
 
 def test_the_pool_of_a_store_that_died_unheard_is_let_go(script):
     script.accept()
     script.line.close()
     script.accept(generation=2)
-    assert [type(message) for message in script.receive_until(p.Welcome)] == [p.Lost, p.Welcome]
+    assert [type(message) for message in script.receive_until(Welcome)] == [Lost, Welcome]
 
 
 def test_a_stopped_store_never_blocks_a_sender_and_loses_no_release(script, monkeypatch):
     monkeypatch.setattr(client_module, "_MAX_UNSENT_BYTES", 1 << 20)
     script.accept()
-    script.receive_until(p.Welcome)
+    script.receive_until(Welcome)
     keys = prompt("a", 1) * 3000
     for lease in range(50):
-        script.client.send(p.Lookup(lease, (0,), 0, keys, 0))
-        script.client.send(p.Release(lease))
-    script.client.send(p.Reserve(7, [p.Wanted(keys[0], 0, 0)]))
-    script.client.send(p.Cancel(0))
-    assert script.client.receive() == [p.Reserved(7, [p.NO_ROOM])]
-    messages = script.read_until(p.Cancel)
-    assert [m.lease for m in messages if isinstance(m, p.Release)] == list(range(50))
-    assert 10 <= sum(isinstance(message, p.Lookup) for message in messages) < 50
+        script.client.send(Lookup(lease, (0,), 0, keys, 0))
+        script.client.send(ReleaseLease(lease))
+    script.client.send(Reserve(7, [NewObject(keys[0], 0, 0)]))
+    script.client.send(CancelLease(0))
+    assert script.client.receive() == [Reserved(7, [NoOffset.NO_ROOM])]
+    messages = script.read_until(CancelLease)
+    assert [m.lease for m in messages if isinstance(m, ReleaseLease)] == list(range(50))
+    assert 10 <= sum(isinstance(message, Lookup) for message in messages) < 50
 
 
 def test_wake_ends_the_current_or_the_next_wait(script):
@@ -123,29 +133,29 @@ def test_wake_ends_the_current_or_the_next_wait(script):
 
 def test_close_is_repeatable_and_ends_the_connection(script):
     script.accept()
-    script.receive_until(p.Welcome)
+    script.receive_until(Welcome)
     for _ in range(2):
         script.client.close()
-    script.client.send(p.Cancel(1))
+    script.client.send(CancelLease(1))
     assert (script.line.recv(1), script.client.receive()) == (b"", [])
 
 
 def test_a_forked_child_holds_no_copy_of_the_connection(script):
     script.accept()
-    script.receive_until(p.Welcome)
+    script.receive_until(Welcome)
     path = f"/proc/self/fd/{script.client._socket.fileno()}"
     ours = os.readlink(path)
     if (pid := os.fork()) == 0:
         os._exit(os.path.lexists(path) and os.readlink(path) == ours)
     assert os.waitpid(pid, 0)[1] == 0
-    script.client.send(p.Cancel(1))
-    assert script.read_until(p.Cancel) == [p.Cancel(1)]
+    script.client.send(CancelLease(1))
+    assert script.read_until(CancelLease) == [CancelLease(1)]
 
 
 def test_a_directory_that_cannot_be_made_is_reported(tmp_path):
     (tmp_path / "file").touch()
     settings = Settings(store_dir=str(tmp_path / "file"))
-    with contextlib.closing(StoreClient(settings, p.Hello("engine", "model"), 1)) as client:
+    with contextlib.closing(StoreClient(settings, Hello("engine", "model"), 1)) as client:
         (lost,) = client.receive(PATIENCE_SECONDS)
     assert "Not a directory" in lost.reason
 
@@ -168,6 +178,6 @@ def test_a_directory_that_others_can_write_is_not_used(tmp_path):
 
 
 def test_the_client_imports_nothing_heavy():
-    code = "import sys, lmcache_ascend.store.client; print(*sys.modules)"
+    code = "import sys, lmcache_ascend.client.store_client; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "lmcache", "numpy", "vllm"} & set(modules)

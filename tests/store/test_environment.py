@@ -1,7 +1,7 @@
 import os
 from unittest import mock
 
-from lmcache_ascend.store.environment import prepare_for_lmcache
+from lmcache_ascend.store.process.environment import prepare_for_lmcache
 
 
 def test_usage_reports_and_the_npu_are_off_whatever_the_engine_had():

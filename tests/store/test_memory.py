@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store.objects import Recent
+from lmcache_ascend.protocol.messages import NoOffset
 from tests.store.peers import PAGE, dense, hybrid, prompt
 
 A, B, C = (prompt(name, 8) for name in "abc")
@@ -82,7 +81,7 @@ def test_an_object_larger_than_the_pool_evicts_nothing(local):
     store = local(8)
     rank = store.rank()
     rank.save(A)
-    assert store.rank(dense("huge", 9 * PAGE), engine="huge").save(B[:1]) == [p.NO_ROOM]
+    assert store.rank(dense("huge", 9 * PAGE), engine="huge").save(B[:1]) == [NoOffset.NO_ROOM]
     assert rank.hit(A) == (8, None)
 
 
@@ -112,11 +111,12 @@ def test_the_work_of_a_save_and_a_lookup_does_not_grow_with_what_is_stored(local
     assert count_calls(1600) <= 1.1 * count_calls(16)
 
 
-def test_the_memory_of_evicted_keys_is_bounded():
-    recent = Recent(2)
-    for key in "abac":
-        recent.put(key, key)
-    assert list(recent.entries) == ["a", "c"]
+def test_the_memory_of_evicted_keys_is_bounded(local, monkeypatch):
+    monkeypatch.setattr("lmcache_ascend.store.misses.REMEMBERED_CHUNKS", 8)
+    rank = local(8).rank()
+    for keys in A, B, C:
+        rank.save(keys)
+    assert (rank.hit(A), rank.hit(B)) == ((0, "never_seen"), (0, "evicted"))
 
 
 def test_large_objects_that_displace_a_small_one_can_fill_the_pool(local):

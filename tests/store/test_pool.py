@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from lmcache_ascend.store import pages
-from lmcache_ascend.store import pool as pool_module
-from lmcache_ascend.store.host import Host
-from lmcache_ascend.store.pool import Pool
+from lmcache_ascend.store.process import pages
+from lmcache_ascend.store.process import pool as pool_module
+from lmcache_ascend.store.process.host_memory import HostMemory
+from lmcache_ascend.store.process.pool import SharedPool
 
 MIB, GIB = 1 << 20, 1 << 30
 HUGE = "sys/kernel/mm/hugepages/hugepages-2048kB"
@@ -25,9 +25,15 @@ def host(tmp_path):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
-        return Host(tmp_path)
+        return HostMemory(tmp_path)
 
     return make
+
+
+def test_auto_takes_half_of_the_room_up_to_four_device_caches(host):
+    assert host().auto_pool_bytes() == host().auto_pool_bytes(50 * GIB) == 40 * GIB
+    assert host().auto_pool_bytes(2 * GIB) == 8 * GIB
+    assert host(**{f"{HUGE}/free_hugepages": 60 * 512}).auto_pool_bytes() == 60 * GIB
 
 
 def backed_bytes(pool):
@@ -36,7 +42,7 @@ def backed_bytes(pool):
 
 @pytest.mark.parametrize("populate", [False, True])
 def test_the_pool_is_preallocated_sealed_and_outside_dev_shm(host, populate):
-    pool = Pool(4 * MIB, populate, host())
+    pool = SharedPool(4 * MIB, populate, host())
     assert (pool.size, backed_bytes(pool), pool.notes) == (4 * MIB, 4 * MIB, [])
     assert os.readlink(f"/proc/self/fd/{pool.fd}").startswith("/memfd:")
     with pytest.raises(PermissionError):
@@ -68,7 +74,7 @@ def test_the_pool_is_preallocated_sealed_and_outside_dev_shm(host, populate):
     ids=["host", "cgroup v2 ancestor", "cgroup v1 container"],
 )
 def test_a_pool_that_memory_cannot_hold_is_shrunk_with_a_note(host, files):
-    pool = Pool(5 * GIB, host=host(**files))
+    pool = SharedPool(5 * GIB, host=host(**files))
     pool.close()
     assert pool.size == 2 * MIB
     assert "not 5 GiB" in pool.notes[0]
@@ -78,7 +84,7 @@ def test_memory_that_goes_while_the_pool_is_filled_shrinks_it(host, monkeypatch)
     monkeypatch.setattr(pool_module, "_STEP_BYTES", MIB)
     busy, answers = host(), iter([False, False])
     busy.is_short_of_memory = lambda: next(answers, True)
-    pool = Pool(8 * MIB, host=busy)
+    pool = SharedPool(8 * MIB, host=busy)
     assert (pool.size, backed_bytes(pool), len(pool.notes)) == (2 * MIB, 2 * MIB, 1)
     pool.close()
 
@@ -86,7 +92,7 @@ def test_memory_that_goes_while_the_pool_is_filled_shrinks_it(host, monkeypatch)
 def test_a_new_pool_waits_for_the_memory_of_the_old_one(host):
     busy, rooms = host(), iter([0, 0, 0])
     busy.room_for_pool = lambda: next(rooms, GIB)
-    pool = Pool(MIB, host=busy, patience=1000)
+    pool = SharedPool(MIB, host=busy, patience=1000)
     pool.close()
     assert (pool.size, pool.notes) == (MIB, [])
 
@@ -94,20 +100,20 @@ def test_a_new_pool_waits_for_the_memory_of_the_old_one(host):
 def test_a_new_pool_waits_for_the_huge_pages_of_the_old_one(host):
     busy, rooms = host(**{f"{HUGE}/nr_hugepages": 1}), iter([0, 0, 0, 0])
     busy.free_huge_bytes = lambda: next(rooms, 2 * MIB)
-    Pool(MIB, host=busy, patience=1000).close()
+    SharedPool(MIB, host=busy, patience=1000).close()
     assert list(rooms) == []
 
 
 def test_no_memory_at_all_is_an_error(host):
     with pytest.raises(MemoryError, match="no memory to spare"):
-        Pool(MIB, host=host(available=100 * MIB))
+        SharedPool(MIB, host=host(available=100 * MIB))
 
 
 def test_huge_pages_are_taken_if_the_kernel_gives_them_and_else_ordinary_ones(host):
-    really_there = Host(Path("/")).free_huge_bytes() >= 4 * MIB
+    really_there = HostMemory(Path("/")).free_huge_bytes() >= 4 * MIB
     claimed = host(**{f"{HUGE}/free_hugepages": 5, f"{HUGE}/resv_hugepages": 2})
     assert claimed.free_huge_bytes() == 6 * MIB
-    pool = Pool(3 * MIB, host=claimed)
+    pool = SharedPool(3 * MIB, host=claimed)
     assert really_there or not pool.has_huge_pages
     assert pool.size == backed_bytes(pool) == (4 if pool.has_huge_pages else 3) * MIB
     pool.close()
@@ -123,7 +129,7 @@ def test_a_pool_for_lower_tiers_asks_for_huge_pages_unless_the_host_has_them_off
     tries, make_huge = [], pages.make_huge
     monkeypatch.setattr(pages, "make_huge", lambda *args: tries.append(args) or make_huge(*args))
     files = {f"{TRANSPARENT}/enabled": private, f"{TRANSPARENT}/shmem_enabled": "advise [never]"}
-    pool = Pool(5 * MIB, populate, host(**files))
+    pool = SharedPool(5 * MIB, populate, host(**files))
     assert bool(tries) == is_tried
     assert (backed_bytes(pool), pool.view == bytes(5 * MIB)) == (5 * MIB, True)
     pool.close()
@@ -140,7 +146,7 @@ def test_a_host_with_no_huge_page_to_give_is_not_asked_for_each_step(host, monke
     monkeypatch.setattr(pool_module, "_STEP_BYTES", 2 * MIB)
     monkeypatch.setattr(pool_module, "_MAX_THREADS", 1)
     files = {f"{TRANSPARENT}/enabled": "[always]", f"{TRANSPARENT}/shmem_enabled": "[never]"}
-    pool = Pool(8 * MIB, True, host(**files))
+    pool = SharedPool(8 * MIB, True, host(**files))
     assert (len(tries), backed_bytes(pool), pool.notes) == (1, 8 * MIB, [])
     pool.close()
 
@@ -149,7 +155,7 @@ def test_a_host_with_no_huge_page_to_give_is_not_asked_for_each_step(host, monke
 def test_the_pool_is_interleaved_over_numa_nodes_or_says_why_not(host, monkeypatch, is_allowed):
     asked = []
     monkeypatch.setattr(pages, "set_interleave", lambda n: asked.append(n) or is_allowed)
-    pool = Pool(MIB, host=host(**{"sys/devices/system/node/has_memory": "0-2,64\n"}))
+    pool = SharedPool(MIB, host=host(**{"sys/devices/system/node/has_memory": "0-2,64\n"}))
     pool.close()
     assert asked == [[0, 1, 2, 64]]
     assert ["CAP_SYS_NICE" in note for note in pool.notes] == ([] if is_allowed else [True])

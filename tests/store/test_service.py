@@ -11,25 +11,26 @@ from pathlib import Path
 
 import pytest
 
-from lmcache_ascend.store import admin, service
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store.address import Address
-from lmcache_ascend.store.client import StoreClient, store_identity
+from lmcache_ascend.client import admin
+from lmcache_ascend.client.address import Address
+from lmcache_ascend.client.store_client import StoreClient, store_identity
+from lmcache_ascend.protocol.messages import Commit, Hello, LookupReply, Lost, NewObject, Reserve
+from lmcache_ascend.store.process import service
 from lmcache_ascend.testing.process import LoggedProcess
-from lmcache_ascend.testing.remotes import SECRET
+from lmcache_ascend.testing.remotes import SECRET, skip_outside_ci
 from lmcache_ascend.testing.store import PATIENCE_SECONDS, is_running, wait_until
 from tests.store.peers import Peer, dense, prompt
 
 pytestmark = pytest.mark.slow
 
 A, B = prompt("a", 8), prompt("b", 8)
-WANTED = [p.Wanted(key, 0, 0) for key in B]
+WANTED = [NewObject(key, 0, 0) for key in B]
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-c", "import sys, lmcache_ascend.cli.main as m; sys.exit(m.main())"]
 ENGINE = """
 import os, time
 from lmcache_ascend.config import load_settings
-from lmcache_ascend.store.client import store_identity
+from lmcache_ascend.client.store_client import store_identity
 from tests.store.peers import connect, dense, prompt
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 secret = open(os.devnull)
@@ -64,7 +65,7 @@ def run(*arguments):
 def namespaces():
     unshare = ["unshare", "--map-current-user", "--keep-caps", "--pid", "--fork", "--mount-proc"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("this kernel gives no namespaces to this user")
+        skip_outside_ci("this kernel gives no namespaces to this user")
     return unshare
 
 
@@ -94,20 +95,20 @@ def test_the_store_is_detached_from_the_engine_that_started_it(private_store, sp
     assert (rank.hit(A), rank.hit(B)) == ((8, None), (0, "never_seen"))
 
 
-def test_one_store_serves_a_crowd_and_outlasts_a_pause_and_bad_clients(private_store):
+def test_one_store_serves_many_engines_and_outlasts_a_pause_and_bad_clients(private_store):
     settings = private_store.settings()
     with contextlib.ExitStack() as stack:
         older = Address(Address.of(settings).directory, version=0)
         older.create()
         stack.enter_context(older.listen())
-        clients = [StoreClient(settings, p.Hello(str(n), "model"), workers=2) for n in range(6)]
+        clients = [StoreClient(settings, Hello(str(n), "model"), workers=2) for n in range(6)]
         peers = [stack.enter_context(contextlib.closing(Peer(client))) for client in clients]
         assert len({peer.welcome.generation for peer in peers}) == 1
         assert peers[0].welcome.pool_bytes == 2 * 2**27
         assert "runs beside it" in peers[0].welcome.notes[0]
         for number in range(3):  # LMCache would log each allocation that it refuses
-            peers[1].attach(dense(size=(100 + number) << 20)).send(p.Reserve(number, WANTED))
-            peers[1].send(p.Commit(number, True))
+            peers[1].attach(dense(size=(100 + number) << 20)).send(Reserve(number, WANTED))
+            peers[1].send(Commit(number, True))
         peers[1].usage()
         assert [line.split()[2] for line in private_store.read_log().splitlines()] == [
             "WARNING",
@@ -124,7 +125,7 @@ def test_one_store_serves_a_crowd_and_outlasts_a_pause_and_bad_clients(private_s
             assert rank.channel.receive(0.5) == []
         finally:
             os.kill(pid, signal.SIGCONT)
-        assert rank.expect(p.Found).end_chunk == 8
+        assert rank.expect(LookupReply).end_chunk == 8
 
         for garbage in struct.pack("<I", 2**31), struct.pack("<I", 3) + b"\xc1\xc1\xc1":
             with Address.of(settings).connect() as stranger:
@@ -142,7 +143,7 @@ def test_after_kill_9_loads_finish_and_the_next_store_is_warm(private_store, joi
     found, generation = rank.lease(A), rank.welcome.generation
     private_store.wait_for(lambda status: not status.tier_jobs)
     private_store.kill()
-    rank.expect(p.Lost)
+    rank.expect(Lost)
     rank.verify(found, A)
     rank.rejoin()
     assert rank.welcome.generation != generation and store_identity(settings) == identity
@@ -159,10 +160,11 @@ def test_after_kill_9_loads_finish_and_the_next_store_is_warm(private_store, joi
 def test_the_foreground_store_takes_over_outlives_engines_and_finishes_its_writes(
     private_store, spawn, join, tmp_path
 ):
-    rank = join()
+    settings = private_store.settings(local_disk=str(tmp_path / "disk"), max_local_disk_size=1.0)
+    rank = join(settings)
     disk = {"LMCACHE_LOCAL_DISK": str(tmp_path / "disk"), "LMCACHE_MAX_LOCAL_DISK_SIZE": "1"}
     store = spawn(*COMMAND, "store", "--workers", "2", **disk)
-    rank.expect(p.Lost)
+    rank.expect(Lost)
     rank.rejoin()
     assert (private_store.status().pid, rank.welcome.pool_bytes) == (store.pid, 2 * 2**27)
     second = run("store")
@@ -171,7 +173,7 @@ def test_the_foreground_store_takes_over_outlives_engines_and_finishes_its_write
     rank.attach(dense()).save(A)
     rank.close()
     private_store.wait_for(lambda status: not status.engines)
-    rank = join().attach(dense(size=1 << 20))
+    rank = join(settings).attach(dense(size=1 << 20))
     rank.save(prompt("large", 100))
     rank.usage()
     rank.close()
@@ -179,6 +181,18 @@ def test_the_foreground_store_takes_over_outlives_engines_and_finishes_its_write
     wait_until(lambda: not is_running(store.pid), "the store to stop", 30)
     assert len(list(tmp_path.rglob("*.kv"))) == 108
     assert "the store has stopped" in store.read_log()
+
+
+def test_the_foreground_store_sizes_an_auto_pool_from_the_host(private_store, spawn, join):
+    store = spawn(*COMMAND, "store", LMCACHE_MAX_LOCAL_CPU_SIZE="auto")
+    assert private_store.status().pid == store.pid
+    rank = join(private_store.settings(max_local_cpu_size="auto")).attach(dense())
+    rank.save(A)
+    rank.usage()
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert 2**27 < rank.welcome.pool_bytes < host_bytes / 2
+    assert private_store.status().objects == len(A)
+    assert "GiB under the policy auto" in store.read_log()
 
 
 def test_containers_share_a_store_by_mounting_its_directory(private_store, spawn, join, tmp_path):
@@ -237,7 +251,7 @@ def test_a_wrong_lmcache_is_reported_with_its_cure(private_store, tmp_path, monk
     (tmp_path / "lmcache-0.1.dist-info").mkdir()
     (tmp_path / "lmcache-0.1.dist-info/METADATA").write_text("Name: lmcache\nVersion: 0.1\n")
     monkeypatch.syspath_prepend(tmp_path)
-    client = StoreClient(private_store.settings(), p.Hello("engine", "model"), 1)
+    client = StoreClient(private_store.settings(), Hello("engine", "model"), 1)
     with contextlib.closing(client):
         (lost,) = client.receive(PATIENCE_SECONDS)
         assert "lmcache 0.1 is installed" in lost.reason
@@ -256,6 +270,6 @@ def test_commands_say_when_there_is_no_store_and_start_none(private_store):
 def test_a_store_can_tell_that_the_one_before_it_still_holds_its_pool(private_store, join):
     address = Address.of(private_store.settings())
     address.create()
-    assert not service._follows_a_leaving_store(address)
+    assert not service._follows_a_leaving_store(address, wait_seconds=0)
     join()  # a store starts although this process has a share of the lock
-    assert service._follows_a_leaving_store(address)
+    assert service._follows_a_leaving_store(address, wait_seconds=0)

@@ -3,7 +3,7 @@
 import json
 
 from lmcache_ascend.cli.status import as_record, describe, findings
-from lmcache_ascend.store import protocol as p
+from lmcache_ascend.protocol.messages import Report, SwitchOff
 from tests.store.peers import dense, prompt
 
 A, B = prompt("a", 8), prompt("b", 8)
@@ -15,7 +15,7 @@ def first_finding(store):
 
 def test_prompts_under_a_chunk(local):
     store = local()
-    store.rank().send(p.Report(100, {}, {"too_short": 100}))
+    store.rank().send(Report(100, {}, {"too_short": 100}))
     assert first_finding(store).startswith("100% of tokens were in prompts shorter than a chunk")
 
 
@@ -45,7 +45,7 @@ def test_layouts_that_differ(local):
 
 def test_an_unsupported_cache(local):
     store = local()
-    store.connect().send(p.Detach("its cache is in the NZ format"))
+    store.connect().send(SwitchOff("its cache is in the NZ format"))
     assert first_finding(store) == "Engine engine does not cache: its cache is in the NZ format"
 
 
@@ -54,7 +54,7 @@ def test_use_and_hit_rate_are_shown_as_text_and_as_json(local):
     rank = store.rank(dense(size=1 << 17), model="qwen\x1b[2J")
     rank.save(A)
     for _ in range(2):
-        rank.send(p.Report(1000, {"memory": 750}, {"never_seen": 240, "something_new": 10}))
+        rank.send(Report(1000, {"memory": 750}, {"never_seen": 240, "something_new": 10}))
     text = "\n".join(describe(store.settle()))
     assert "1.0 MiB of 2.0 MiB" in text and "qwen?[2J: 1.0 MiB held" in text
     assert "Hit rate: 75.0% of 2,000 tokens" in text

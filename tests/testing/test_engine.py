@@ -4,33 +4,15 @@ import random
 
 import psutil
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from lmcache_ascend.testing import environment
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.process import ProcessError
+from tests.engine.helpers import assert_matches_transformers
 
 pytestmark = [pytest.mark.engine, pytest.mark.fake_npu]  # hardware has no float32 attention
 
 PROMPT = random.Random(0).choices(range(8, 500), k=700)
-
-
-def assert_matches_transformers(folder, completion, tolerance, lora=None):
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    adapter = load_file(lora / "adapter_model.safetensors") if lora else {}
-    for name in (name for name in adapter if "lora_A" in name):
-        weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
-        weight.data += adapter[name.replace("lora_A", "lora_B")].float() @ adapter[name].float()
-    tokens = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
-    with torch.no_grad():
-        expected = model(tokens).logits[0, -len(completion.token_ids) :].log_softmax(-1)
-    for row, candidates in zip(expected, completion.logprobs, strict=True):
-        assert list(candidates.values()) == pytest.approx(
-            row[list(candidates)].tolist(), abs=tolerance
-        )
 
 
 @pytest.fixture(scope="module")

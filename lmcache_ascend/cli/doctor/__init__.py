@@ -1,54 +1,78 @@
-"""`lmcache-ascend doctor`: what a maintainer asks for first, with a cure for each problem."""
+"""`lmcache-ascend doctor`: checks this host, and gives a cure for each problem."""
 
 import argparse
 import json
-import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from lmcache_ascend.cli.doctor import host, packages, probes
-from lmcache_ascend.cli.doctor.findings import Finding, guarded, info, problem, scrub, warning
+from lmcache_ascend.cli.doctor import host, launch_line, packages, probes
+from lmcache_ascend.cli.doctor.findings import (
+    Finding,
+    Level,
+    guarded,
+    info,
+    problem,
+    scrub,
+    warning,
+)
+from lmcache_ascend.cli.doctor.options import Options, TransferConfig
 from lmcache_ascend.config import Settings, SettingsError, load_settings
 
-_MARKS = {"info": "", "warning": "WARNING: ", "problem": "PROBLEM: "}
+_PREFIXES = {Level.INFO: "", Level.WARNING: "WARNING: ", Level.PROBLEM: "PROBLEM: "}
 
 
 def main(argv: Sequence[str]) -> int:
-    options = _parser().parse_args(argv)
-    wrong = None
+    parser = _parser()
+    given = parser.parse_args(argv)
+    if given.engine_options and not given.model:
+        parser.error("the engine's options need --model")
+    transfer: TransferConfig = {}
     try:
-        settings = load_settings(_extra_config(options.kv_transfer_config))
+        transfer = launch_line.parse(given.kv_transfer_config)
+        settings = load_settings(launch_line.extra_config(transfer))
+        on_settings = _check_settings(settings)
     except SettingsError as error:
-        settings, wrong = Settings(), error
+        settings, cure = Settings(), "Correct it. The checks below use the defaults."
+        on_settings = iter([problem("settings", str(error), cure)])
+    options = Options(
+        given.device, given.timeout, transfer, given.model or "", given.engine_options
+    )
 
+    # Each check is a generator, so it runs only when the report reaches its section.
     sections = {
         "Host": host.machine(),
         "Memory": host.memory(settings),
         "Packages": packages.check(),
-        "Settings": _settings(settings, wrong),
+        "Settings": on_settings,
+        "Launch line": launch_line.check(transfer),
         "Engine": probes.run("engine", settings, options),
+        **({"Model": probes.run("model", settings, options)} if options.model else {}),
         "Device": probes.run("device", settings, options),
         "Store": probes.run("store", settings, options),
         "CANN's log": host.logged_errors(),
     }
-    report: list[dict[str, Any]] = []
+    return 0 if _report(sections, settings, given.json) else 1
+
+
+def _report(sections: dict[str, Iterator[Finding]], settings: Settings, as_json: bool) -> bool:
+    """Runs the checks and prints their findings. Returns whether caching would work."""
+    rows = []
     for section, findings in sections.items():
-        if not options.json:
+        if not as_json:
             print(section, flush=True)
         for finding in guarded(findings):
             finding = scrub(finding, settings)
-            report.append({"section": section, **finding._asdict()})
-            if not options.json:
+            rows.append({"section": section, **finding._asdict()})
+            if not as_json:
                 _print(finding)
 
-    problems, warnings = (sum(row["level"] == n for row in report) for n in ("problem", "warning"))
-    if options.json:
-        json.dump({"ok": not problems, "findings": report}, sys.stdout, indent=2)
-        print()
+    levels = [row["level"] for row in rows]
+    problems, warnings = levels.count(Level.PROBLEM), levels.count(Level.WARNING)
+    if as_json:
+        print(json.dumps({"ok": not problems, "findings": rows}, indent=2))
     else:
         verdict = "would not work" if problems else "will work"
         print(f"\nCaching {verdict} here. Problems: {problems}. Warnings: {warnings}.")
-    return 1 if problems else 0
+    return not problems
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,42 +88,37 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=300,
         metavar="SECONDS",
-        help="for each of the engine, the device and the store (default: 300)",
+        help="for each check of the engine, the model, the device and the store (default: 300)",
     )
     parser.add_argument(
-        "--kv-transfer-config", metavar="JSON", help="the engine's, if it holds settings"
+        "--kv-transfer-config",
+        metavar="JSON",
+        help="as given to vLLM: its connector, role and settings are checked",
+    )
+    parser.add_argument(
+        "--model",
+        help="as given to vLLM: checks the launch line against this model, and loads no weights",
+    )
+    parser.add_argument(
+        "engine_options",
+        nargs="*",
+        metavar="-- OPTION",
+        help="with --model, further options of the engine, such as --pipeline-parallel-size 2",
     )
     return parser
 
 
-def _extra_config(launch_line: str | None) -> dict[str, Any]:
-    try:
-        config = json.loads(launch_line or "{}")
-        for child in (config.get("kv_connector_extra_config") or {}).get("connectors", ()):
-            if child.get("kv_connector", "").startswith("LMCacheAscend"):
-                config = child
-        return dict(config.get("kv_connector_extra_config") or {})
-    except (ValueError, TypeError, AttributeError):
-        raise SettingsError(
-            "--kv-transfer-config is not the JSON object that vLLM takes."
-        ) from None
-
-
-def _settings(settings: Settings, wrong: SettingsError | None) -> Iterator[Finding]:
-    if wrong:
-        yield problem("settings", str(wrong), "Correct it. The checks below use the defaults.")
-        return
+def _check_settings(settings: Settings) -> Iterator[Finding]:
     for name, value in settings.shown().items():
         yield info(name, f"{value} ({settings.sources.get(name, 'default')})")
     for note in settings.notes:
         yield warning("note", note, "Change or remove the setting.")
-    has_tier = settings.local_disk or settings.remote_url or settings.l2_adapters
-    if not (settings.local_cpu or has_tier):
+    if not (settings.local_cpu or settings.has_lower_tier):
         yield problem("tiers", "none", "Switch local_cpu on, or set local_disk or remote_url.")
 
 
 def _print(finding: Finding) -> None:
-    lines = (_MARKS[finding.level] + finding.detail).splitlines() or [""]
+    lines = (_PREFIXES[finding.level] + finding.detail).splitlines() or [""]
     if finding.cure:
         lines.append(f"Cure: {finding.cure}")
     print(f"  {finding.name:<21} " + f"\n{'':24}".join(lines), flush=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from lmcache_ascend.cli.doctor.findings import Finding, info, warning
 from lmcache_ascend.config import Settings
 from lmcache_ascend.npu.build import find_cann
-from lmcache_ascend.store.host import Host
+from lmcache_ascend.store.process.host_memory import HostMemory
 
 DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
 _VARIABLES = (
@@ -42,17 +42,22 @@ def machine() -> Iterator[Finding]:
 
 
 def memory(settings: Settings) -> Iterator[Finding]:
-    host = Host(Path("/"))
+    host = HostMemory(Path("/"))
     total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     room = max(host.room_for_pool(), host.free_huge_bytes())
-    wanted = settings.max_local_cpu_size * _GIB
+    wanted = settings.pool_bytes(1)
     yield info("total", f"{total / _GIB:.1f} GiB on {len(host.numa_nodes()) or 1} NUMA node(s)")
     yield info("free huge pages", f"{host.free_huge_bytes() / _GIB:.1f} GiB")
-    detail = f"{room / _GIB:.1f} GiB within this cgroup, enough for {int(room // wanted)} worker(s)"
-    if room >= wanted:
+    detail = f"{room / _GIB:.1f} GiB within this cgroup, "
+    if wanted is None:
+        detail += f"of which auto takes at most {host.auto_pool_bytes() / _GIB:.1f} GiB"
+        cure = "The store cannot start. Free some memory, or raise the memory limit."
+    else:
+        detail += f"enough for {room // max(wanted, 1)} worker(s)"
+        cure = "The pool will shrink. Lower LMCACHE_MAX_LOCAL_CPU_SIZE, or raise the memory limit."
+    if room >= (wanted or 1):
         yield info("room for a pool", detail)
     else:
-        cure = "The pool will shrink. Lower LMCACHE_MAX_LOCAL_CPU_SIZE, or raise the memory limit."
         yield warning("room for a pool", detail, cure)
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if locked == resource.RLIM_INFINITY:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 import lmcache_ascend
 from lmcache_ascend.cli.doctor.findings import Finding, info, problem, warning
@@ -17,12 +18,17 @@ NO_ENGINE = (
     "`lmcache-ascend simulate -- lmcache-ascend doctor`."
 )
 _ENGINE = ("torch", "torch-npu", "vllm", "vllm-ascend")
-# In the community plugin's package, and never in ours.
+# The community plugin installs these files under the same package name. This project has none.
 _PLUGIN_FILES = ("_build_info.py", "c_ops*.so", "libcache_kernels.so", "v1/__init__.py")
 _PLUGIN_CURE = (
     "The community plugin has this package's name. Run `pip uninstall lmcache-ascend` until it "
     "finds none, delete what is listed here or take it off PYTHONPATH, and install again."
 )
+
+
+class _Pin(NamedTuple):
+    by: str  # the package that needs this version
+    version: str
 
 
 def check() -> Iterator[Finding]:
@@ -41,18 +47,19 @@ def check() -> Iterator[Finding]:
 
 
 def _mismatches(versions: dict[str, str]) -> Iterator[Finding]:
-    wanted = {}
+    pins: dict[str, _Pin] = {}
     if "vllm-ascend" in versions:
-        wanted["vllm"] = "vllm-ascend", versions["vllm-ascend"]
+        pins["vllm"] = _Pin("vllm-ascend", versions["vllm-ascend"])
         for requirement in metadata.requires("vllm-ascend") or ():
-            if pin := re.fullmatch(r"(torch|torch[-_]npu) ?===?(\S+)", requirement):
-                wanted[pin[1].replace("_", "-")] = "vllm-ascend", pin[2]
+            if match := re.fullmatch(r"(torch|torch[-_]npu) ?===?(\S+)", requirement):
+                pins[match[1].replace("_", "-")] = _Pin("vllm-ascend", match[2])
     if "torch-npu" in versions:
-        wanted.setdefault("torch", ("torch-npu", versions["torch-npu"]))
+        pins.setdefault("torch", _Pin("torch-npu", versions["torch-npu"]))
     wrong = [
-        f"{owner} {versions[owner]} goes with {name} {_release(version)}, not {versions[name]}"
-        for name, (owner, version) in wanted.items()
-        if name in versions and _release(version) != _release(versions[name])
+        f"{pin.by} {versions[pin.by]} goes with {name} {_release(pin.version)}, "
+        f"not {versions[name]}"
+        for name, pin in pins.items()
+        if name in versions and _release(pin.version) != _release(versions[name])
     ]
     if wrong:
         cure = "Install the versions that go together, or start again from the official image."
@@ -89,7 +96,7 @@ def _plugin_leftovers() -> Iterator[Finding]:
 
 
 def _patched_sources() -> list[str]:
-    """The plugin's CacheBlend installer edits vllm-ascend's workers in place."""
+    """The files of vllm-ascend that the community plugin's CacheBlend installer has edited."""
     spec = PathFinder.find_spec("vllm_ascend")
     return [
         str(source)

@@ -8,52 +8,66 @@ from itertools import pairwise
 
 from lmcache_ascend.cli.doctor.findings import Finding, info, problem, warning
 from lmcache_ascend.config import Settings
-from lmcache_ascend.store.tiers.specs import make_backends
-from lmcache_ascend.store.tiers.tier import Backend, Item, Outcome
+from lmcache_ascend.store.policy import make_policy
+from lmcache_ascend.store.tiers import Item, Medium, ReadResult, Tier
+from lmcache_ascend.store.tiers.factory import make_tiers
 
 _OBJECT_BYTES = 8 << 20
 _TIMEOUT_SECONDS = 60
 _CURES = {
-    "disk": "Make LMCACHE_LOCAL_DISK a writable directory on a healthy disk with room to spare.",
-    "remote": "Check that the server is up and reachable, and its address and credentials.",
+    Medium.MEMORY: "Check the tier's options.",
+    Medium.DISK: "Make LMCACHE_LOCAL_DISK a writable directory on a healthy disk with free space.",
+    Medium.REMOTE: "Check that the server is up and reachable, and its address and credentials.",
 }
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    backends, working = make_backends(settings), 0
-    for backend in backends:
-        # On a thread that is left behind if it hangs, as on a dead network mount.
-        trial = futures.ThreadPoolExecutor(1).submit(_round_trip, backend)
+    try:
+        make_policy(settings.eviction_policy, settings.pool_bytes(1) or 2**30)
+        tiers, working = make_tiers(settings), 0
+    except ValueError as wrong:
+        yield problem("store", f"it cannot start: {wrong}", "Correct that setting.")
+        return
+    for tier in tiers:
+        medium = tier.capabilities.medium
+        # The trial has its own thread, which is abandoned if it hangs on a dead network mount.
+        trial = futures.ThreadPoolExecutor(1).submit(_round_trip, tier)
         if not futures.wait([trial], _TIMEOUT_SECONDS).done:
             cause = f"no answer in {_TIMEOUT_SECONDS} seconds"
         elif error := trial.exception():
-            cause = backend.explain(error)
+            cause = tier.explain(error)
         else:
             working += 1
-            yield info(backend.kind, f"{backend.place}: {trial.result()}")
+            yield info(medium.value, f"{tier.spec.place}: {trial.result()}")
             continue
-        yield warning(backend.kind, f"{backend.place}: {cause}", _CURES[backend.kind])
-    if backends and not working and not settings.local_cpu:
+        yield warning(medium.value, f"{tier.spec.place}: {cause}", _CURES[medium])
+    if tiers and not working and not settings.local_cpu:
         yield problem("tiers", "none works, and local_cpu is off", "Cure one, or switch it on.")
 
 
-def _round_trip(backend: Backend) -> str:
-    size = min(_OBJECT_BYTES, (backend.limit_bytes or 1 << 62) // 4)
+def _round_trip(tier: Tier) -> str:
+    size = min(_OBJECT_BYTES, (tier.limit_bytes or 1 << 62) // 4)
     name, sent, received = os.urandom(32), bytearray(os.urandom(size)), bytearray(size)
-    backend.open()
+    tier.open()
+    can = tier.capabilities
+    if not (can.can_write and can.can_read and can.can_delete):
+        tier.has([name])
+        tier.close()
+        return "answers; no round trip was tried, since it cannot write, read and delete"
     times = [time.perf_counter()]
-    backend.write([Item(name, 0, memoryview(sent))], [])
+    tier.write([Item(name, 0, memoryview(sent))], [])
     times.append(time.perf_counter())
-    is_found = backend.has([name]) == [True]
+    is_found = tier.has([name]) == [True]
     times.append(time.perf_counter())
-    outcomes = backend.read([Item(name, 0, memoryview(received))])
+    results = tier.read([Item(name, 0, memoryview(received))])
     times.append(time.perf_counter())
-    backend.discard([name])
-    backend.close()
-    if not is_found or outcomes != [Outcome.READ] or received != sent:
+    tier.delete([name])
+    tier.close()
+    if not is_found or results != [ReadResult.INTACT] or received != sent:
         raise OSError("what was written did not come back")
     write, lookup, read = (end - start for start, end in pairwise(times))
     return (
         f"byte-exact, write {size / write / 1e9:.2f} GB/s, lookup {lookup * 1e3:.1f} ms, "
-        f"read {size / read / 1e9:.2f} GB/s" + (" (page cache)" if backend.kind == "disk" else "")
+        f"read {size / read / 1e9:.2f} GB/s"
+        + (" (page cache)" if can.medium is Medium.DISK else "")
     )

@@ -17,11 +17,16 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm_ascend.core import scheduler
 from vllm_ascend.worker.worker_v1 import NPUWorker
 
+from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, Request
+
 
 class Worker(NPUWorker):
-    """Calls the connector's worker hooks, except those that a patched runner calls itself."""
+    """Calls the connector's worker hooks, which this release's model runner does not.
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    Some images have a runner that was patched to call some of the hooks. Those calls are left out.
+    """
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         if has_kv_transfer_group() and not self._runner_calls("register_kv_caches"):
             layers = self.vllm_config.compilation_config.static_forward_context
@@ -54,7 +59,7 @@ class Worker(NPUWorker):
             connector.wait_for_save()
         sent, received = connector.get_finished(scheduler_output.finished_req_ids)
         if output is not None and (sent or received):
-            output = copy.copy(output)  # steps without tokens share one object
+            output = copy.copy(output)  # vLLM returns one shared object for all empty steps
             output.finished_sending, output.finished_recving = sent, received
         return output
 
@@ -65,7 +70,11 @@ class Worker(NPUWorker):
 
 @cache
 def _names_used_by(runner: type) -> frozenset[str]:
-    """That a method exists is not enough: the common patch defines one that it never calls."""
+    """Every global and attribute name that the runner's methods use.
+
+    Looking for the patch's methods would not do, since the common patch defines one that it never
+    calls.
+    """
     methods = inspect.getmembers(runner, inspect.isfunction)
     return frozenset(
         name for _, method in methods for name in inspect.unwrap(method).__code__.co_names
@@ -89,13 +98,13 @@ class AscendScheduler(scheduler.AscendScheduler):
             return super().schedule()
         second_lookup_is_next = False
 
-        def ask_connector(request: Any, num_local_tokens: int) -> tuple[int, bool]:
+        def ask_connector(request: Request, num_local_tokens: int) -> tuple[int, bool]:
             nonlocal second_lookup_is_next
             hit, is_async = connector.get_num_new_matched_tokens(request, num_local_tokens)
             self._hit_tokens, second_lookup_is_next = hit, not is_async
             return hit, is_async
 
-        def look_locally(request: Any) -> tuple[Any, int]:
+        def look_locally(request: Request) -> tuple[Any, int]:
             nonlocal second_lookup_is_next
             blocks, num_local_tokens = manager.get_computed_blocks(request)
             if not second_lookup_is_next:
@@ -103,20 +112,22 @@ class AscendScheduler(scheduler.AscendScheduler):
             second_lookup_is_next = False
             return blocks, num_local_tokens + self._hit_tokens
 
-        self.connector = _Except(connector, get_num_new_matched_tokens=ask_connector)
-        self.kv_cache_manager = _Except(manager, get_computed_blocks=look_locally)
+        self.connector = _Proxy(connector, get_num_new_matched_tokens=ask_connector)
+        self.kv_cache_manager = _Proxy(manager, get_computed_blocks=look_locally)
         try:
             return super().schedule()
         finally:
             self.connector, self.kv_cache_manager = connector, manager
 
-    def _check_watermark_for_prefill(self, request: Any, num_new_tokens: int, *rest: Any) -> Any:
+    def _check_watermark_for_prefill(
+        self, request: Request, num_new_tokens: int, *rest: Any
+    ) -> Any:
         needing_blocks = num_new_tokens + self._hit_tokens
         return super()._check_watermark_for_prefill(request, needing_blocks, *rest)
 
 
-class _Except:
-    """Stands for an object, except in the given methods."""
+class _Proxy:
+    """Forwards every attribute to the original object, except the given methods."""
 
     def __init__(self, original: object, **methods: object) -> None:
         self._original = original

@@ -1,4 +1,8 @@
-"""The class that the launch line names. Each of vLLM's hooks goes to one side, under a guard."""
+"""The class that the launch line names.
+
+vLLM makes one instance in the scheduler and one in each worker. Each hook goes to `scheduler.py` or
+`worker.py`, under a guard that keeps their errors out of the engine.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,40 +10,62 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from lmcache_ascend.config import load_settings
-from lmcache_ascend.integration.vllm import identity, releases
+from lmcache_ascend.core.transfers import BlockTables
+from lmcache_ascend.integration.vllm import identity, layout
+from lmcache_ascend.integration.vllm.compat import connector_api, releases
+from lmcache_ascend.integration.vllm.compat.types import (
+    BlockPool,
+    KVCacheBlocks,
+    KVCacheConfig,
+    Request,
+    VllmConfig,
+)
 from lmcache_ascend.integration.vllm.guard import Guard, guarded
-from lmcache_ascend.integration.vllm.metadata import Handshake, StepPlan, WorkerMail
-from lmcache_ascend.integration.vllm.metrics import Prometheus, Stats, Tally
-from lmcache_ascend.integration.vllm.scheduler_side import SchedulerSide
-from lmcache_ascend.integration.vllm.setup import Runtime, Setup
+from lmcache_ascend.integration.vllm.launch import verdict
+from lmcache_ascend.integration.vllm.launch.line import Launch, config_being_built, engine_config
+from lmcache_ascend.integration.vllm.metadata import Handshake, RelayedMessages, StepPlan
+from lmcache_ascend.integration.vllm.metrics import Prometheus, Stats
+from lmcache_ascend.integration.vllm.scheduler import ConnectorScheduler
+from lmcache_ascend.integration.vllm.setup import Runtime, Setup, StoreAccess
+from lmcache_ascend.integration.vllm.worker import ConnectorWorker, LoadReport
 from lmcache_ascend.integration.vllm.worker_start import WorkerStart
+from lmcache_ascend.log import get_logger
+from lmcache_ascend.transfer.stats import StatsCollector
 
-_SupportsHMA: Any = getattr(base, "SupportsHMA", object)
+logger = get_logger(__name__)
 
 
-class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
+class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, connector_api.SupportsHMA):
     runtime = Runtime()
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, role: Any, kv_cache_config: KVCacheConfig | None = None
+    ) -> None:
         super().__init__(vllm_config, role, *([kv_cache_config] if kv_cache_config else []))
         settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        is_scheduler = role == base.KVConnectorRole.SCHEDULER
-        if is_scheduler:
-            releases.check_scheduler(vllm_config, kv_cache_config)
-        self.tally = Tally()
-        self.guard = Guard(self.tally, settings.strict)
-        self.scheduler: SchedulerSide | None = None
-        self.worker_start: WorkerStart | None = None
+        access = StoreAccess(vllm_config, settings, self.runtime)
+        rank = None if role == base.KVConnectorRole.SCHEDULER else layout.worker_rank(vllm_config)
+        self.stats = StatsCollector()
+        self.guard = Guard(self.stats, settings.strict, rank)
+        self.scheduler: ConnectorScheduler | None = None
+        self.worker_start = None if rank is None else WorkerStart(access, self.stats, self.guard)
         self._bound_step = 0
         self._invalid_blocks: set[int] = set()
         with self.guard:
-            setup = Setup(vllm_config, kv_cache_config, settings, self.runtime)
-            if is_scheduler:
-                setup.log_once()
-                self.scheduler = SchedulerSide(setup, self.tally)
-                self.guard.on_off = self.scheduler.switch_off
+            launch = Launch.of(engine_config(vllm_config), settings, kv_cache_config)
+            verdict.check(launch)
+            if self.worker_start:
+                self.worker_start.set_up(Setup(access, launch, kv_cache_config))
             else:
-                self.worker_start = WorkerStart(setup, self.tally, self.guard)
+                for warning in verdict.warnings(launch):
+                    logger.warning("%s", warning)
+                self._start_scheduler(Setup(access, launch, kv_cache_config))
+
+    def _start_scheduler(self, setup: Setup) -> None:
+        setup.log_once()
+        self.scheduler = ConnectorScheduler(setup, self.stats, self.guard)
+        self.guard.on_switch_off = self.scheduler.switch_off
+        self.scheduler.start()
 
     # What vLLM asks of the class, or asks once.
 
@@ -52,20 +78,20 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        # This hook and the next precede the model's loading, so a wrong setting stops it at once.
-        load_settings(kv_transfer_config.kv_connector_extra_config)
+        _check_before_the_weights_load(kv_transfer_config.kv_connector_extra_config)
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        load_settings(extra_config)
+        _check_before_the_weights_load(extra_config)
         return False
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        # The first hook that sees the model: fingerprint it while the workers warm up.
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
+        # This is the first hook that sees the model, so its weights are fingerprinted from here on,
+        # while the workers warm up.
         settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        with Guard(Tally(), settings.strict):
+        with Guard(StatsCollector(), settings.strict):
             identity.model_identity(vllm_config, settings)
 
     @classmethod
@@ -78,7 +104,7 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
 
     # The scheduler's hooks.
 
-    def set_xfer_handshake_metadata(self, metadata: Mapping[Any, Any]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: Mapping[object, object]) -> None:
         handshakes = [item for item in metadata.values() if isinstance(item, Handshake)]
         if self.scheduler and handshakes:
             with self.guard:
@@ -86,13 +112,18 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
 
     set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
+    @guarded(None)
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        if self.scheduler:
+            self.scheduler.bind_block_pool(gpu_block_pool)
+
     @guarded(False)
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: Request) -> bool:
         return self.scheduler is not None and self.scheduler.may_hit(request)
 
     @guarded((0, False))
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         if self.scheduler is None:
             return 0, False
@@ -100,48 +131,54 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
         return tokens, bool(tokens) and self.scheduler.loads_async
 
     @guarded(None)
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
         if self.scheduler:
             self.scheduler.allocated(request, blocks, num_external_tokens)
 
     @guarded({})
     def get_external_cache_hit_sources(
-        self, request: Any, num_external_tokens: int
+        self, request: Request, num_external_tokens: int
     ) -> dict[Any, int]:
         if self.scheduler is None:
             return {}
-        source = base.CacheHitSource
-        names = {"memory": source.HOST, "disk": source.DISK, "remote": source.EXTERNAL_UNSPECIFIED}
-        tiers = self.scheduler.hit_tiers(request.request_id, num_external_tokens)
-        return {names[tier]: tokens for tier, tokens in tiers.items()}
+        by_medium = self.scheduler.tracker.hit_tokens(request.request_id, num_external_tokens)
+        return connector_api.by_hit_source(by_medium)
 
-    def build_connector_meta(self, scheduler_output: Any) -> StepPlan:
+    def build_connector_meta(self, scheduler_output: object) -> StepPlan:
         if self.scheduler is None:
-            return StepPlan(0)
+            return StepPlan(0, self.guard.problem)
         with self.guard:
             return self.scheduler.plan_step(scheduler_output)
-        return self.scheduler.plan_last_loads()
+        return self.scheduler.plan_with_caching_off()  # the guard has caught an error
 
     @guarded(None)
-    def update_connector_output(self, connector_output: Any) -> None:
-        mail = getattr(connector_output, "kv_connector_worker_meta", None)
-        if self.scheduler and isinstance(mail, WorkerMail):
-            self.scheduler.lookups.deliver(mail.by_rank)
+    def update_connector_output(self, connector_output: object) -> None:
+        relayed = connector_api.worker_metadata(connector_output)
+        if self.scheduler and isinstance(relayed, RelayedMessages):
+            self.scheduler.links.add_relayed(relayed.by_rank)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        return self._finish(request, [block_ids])
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: BlockTables
+    ) -> tuple[bool, None]:
+        return self._finish(request, block_ids)
 
     @guarded((False, None))
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def _finish(self, request: Request, tables: BlockTables) -> tuple[bool, None]:
         if self.scheduler:
-            self.scheduler.finish(request.request_id)
+            self.scheduler.finish(request, tables)
         return False, None
-
-    request_finished_all_groups = request_finished
 
     @guarded(False)
     def has_pending_push_work(self) -> bool:
-        return self.scheduler is not None and self.scheduler.lookups.has_mail
+        return self.scheduler is not None and self.scheduler.links.have_messages_to_relay
 
     @guarded(())
-    def take_events(self) -> Iterable[Any]:
+    def take_events(self) -> Iterable[object]:
         return self.scheduler.events.take() if self.scheduler and self.scheduler.events else ()
 
     @guarded(True)
@@ -153,7 +190,7 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
     # The workers' hooks.
 
     @guarded(None)
-    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+    def register_kv_caches(self, kv_caches: Mapping[str, object]) -> None:
         if self.worker_start:
             self.worker_start.register(kv_caches)
 
@@ -170,19 +207,24 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
         return None
 
     @property
-    def worker(self) -> Any:
-        return self.worker_start and self.worker_start.worker
+    def worker(self) -> ConnectorWorker | None:
+        return self.worker_start.worker if self.worker_start else None
 
     @guarded(None)
-    def handle_preemptions(self, kv_connector_metadata: Any) -> None:
+    def handle_preemptions(self, kv_connector_metadata: object) -> None:
         if self.worker and isinstance(kv_connector_metadata, StepPlan):
             self.worker.protect_blocks(kv_connector_metadata)
 
-    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+    def bind_connector_metadata(self, connector_metadata: object) -> None:
         """Starts the step's work, since `start_load_kv` may come after the forward pass."""
         super().bind_connector_metadata(connector_metadata)
         plan = connector_metadata
-        if not (self.worker_start and isinstance(plan, StepPlan)) or plan.step == self._bound_step:
+        if not (self.worker_start and isinstance(plan, StepPlan)):
+            return
+        if plan.problem != self.guard.problem:
+            with self.guard:
+                self.worker_start.agree_with_scheduler(plan.problem)
+        if plan.step == self._bound_step:
             return
         self._bound_step = plan.step
         if self.worker is None:
@@ -191,11 +233,11 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
         if worker := self.worker:
             self.handle_preemptions(plan)
             if plan.loads:
-                worker.start_loads(plan)
+                worker.start_loads(plan)  # unguarded, since LoadFailed must stop the engine
             with self.guard:
                 worker.start_saves(plan)
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         pass
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -210,41 +252,54 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, _SupportsHMA):
             worker.step_is_queued()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        finished, failed = self._take_ended_loads(finished_req_ids)
-        return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
+        report = self._report_loads(finished_req_ids)
+        return base.KVConnectorTransferResults(
+            finished_recving=report.finished, failed_recving=report.failed
+        )
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._take_ended_loads(finished_req_ids)[0] or None
+        return None, self._report_loads(finished_req_ids).finished or None
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         block_ids, self._invalid_blocks = self._invalid_blocks, set()
         return block_ids
 
     @guarded(None)
-    def build_connector_worker_meta(self) -> WorkerMail | None:
+    def build_connector_worker_meta(self) -> RelayedMessages | None:
         worker = self.worker
-        return WorkerMail({worker.rank: worker.take_mail()}) if worker and worker.mail else None
+        if worker is None or not worker.relayed:
+            return None
+        return RelayedMessages({worker.rank: worker.take_relayed()})
 
     @guarded(None)
     def unregister_kv_caches(self) -> None:
         if worker := self.worker:
             worker.drain()
 
-    def _take_ended_loads(self, gone: set[str]) -> tuple[set[str], set[str]]:
-        finished: set[str] = set()
-        failed: set[str] = set()
+    def _report_loads(self, finished_requests: set[str]) -> LoadReport:
+        report = LoadReport(invalid_blocks=self._invalid_blocks)
         if worker := self.worker:
             with self.guard:
-                worker.report_loads(gone, finished, failed, self._invalid_blocks)
-        return finished, failed
+                worker.report_loads(finished_requests, report)
+        return report
 
     # Hooks of both.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        return self.tally.take()
+        values = self.stats.take()
+        return Stats(values) if values else None
 
     def shutdown(self) -> None:
         for side in self.scheduler, self.worker_start:
             if side is not None:
                 with self.guard:
                     side.close()
+
+
+def _check_before_the_weights_load(extra_config: Mapping[str, Any]) -> None:
+    """Raises SettingsError. The constructor checks again, since older releases may skip this."""
+    settings = load_settings(extra_config)
+    with Guard(StatsCollector(), settings.strict):
+        vllm_config = config_being_built()
+        if vllm_config is not None and vllm_config.model_config is not None:
+            verdict.check(Launch.of(vllm_config, settings))

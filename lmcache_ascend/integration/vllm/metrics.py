@@ -1,99 +1,28 @@
-"""The connector's counts, and their way onto vLLM's /metrics and its periodic log line."""
+"""Puts the connector's stats on vLLM's /metrics and in its periodic log line."""
 
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from lmcache_ascend.log import get_logger
-from lmcache_ascend.store.protocol import Usage
+from lmcache_ascend.integration.vllm.compat.connector_api import PrometheusBase, StatsBase
+from lmcache_ascend.integration.vllm.compat.types import VllmConfig
+from lmcache_ascend.transfer.stats import METRICS, Metric, Values, record
 
-try:
-    from vllm.distributed.kv_transfer.kv_connector.v1 import metrics as vllm_metrics
-except ImportError:  # a release that collects no statistics
-    vllm_metrics = None
-
-logger = get_logger(__name__)
-
-_StatsBase: Any = getattr(vllm_metrics, "KVConnectorStats", object)
-_PrometheusBase: Any = getattr(vllm_metrics, "KVConnectorPromMetrics", object)
-
-# With vLLM's prefix, so that it unregisters ours along with its own.
+# vLLM unregisters every metric with its own prefix when it starts again in the same process.
 PREFIX = "vllm:lmcache_ascend_"
 
-
-class Metric(NamedTuple):
-    is_gauge: bool
-    label: str | None
-    help: str
-
-
-METRICS = {
-    "asked_tokens": Metric(False, None, "Tokens that the device's own prefix cache lacked."),
-    "hit_tokens": Metric(False, "tier", "Tokens loaded, by the tier that held them."),
-    "missed_tokens": Metric(False, "reason", "Tokens asked for and not loaded."),
-    "dropped_objects": Metric(False, "reason", "Objects that were not saved."),
-    "moved_bytes": Metric(False, "direction", "Bytes copied between NPUs and the pool."),
-    "moved_seconds": Metric(False, "direction", "Time from queueing copies to their end."),
-    "load_errors": Metric(False, None, "Attempts at a load that failed on an NPU."),
-    "bugs": Metric(False, None, "Errors in the connector that switched caching off."),
-    "store_up": Metric(True, None, "1 while every store of the engine answers."),
-    "used_bytes": Metric(True, "tier", "Bytes that the store holds."),
-    "limit_bytes": Metric(True, "tier", "Bytes that the store may hold."),
-    "leases": Metric(True, None, "Leases that the store holds."),
-    "tier_up": Metric(True, "tier", "1 while a lower tier is healthy."),
-    "damaged_objects": Metric(True, None, "Objects that the store has found damaged."),
-}
-
-Values = dict[str, dict[str, float]]  # by metric, then by its label's value
-
-
-def _merge(values: Values, name: str, label: str, amount: float) -> None:
-    by_label = values.setdefault(name, {})
-    by_label[label] = amount if METRICS[name].is_gauge else by_label.get(label, 0) + amount
-
-
-class Tally:
-    """What has happened in this process since vLLM last asked. Thread-safe."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._values: Values = {}
-        self._tier_problems: Mapping[str, str | None] = {}
-
-    def add(self, name: str, label: str = "", amount: float = 1) -> None:
-        """Adds to a counter, or sets a gauge."""
-        with self._lock:
-            _merge(self._values, name, label, amount)
-
-    def moved(self, direction: str, nbytes: int, seconds: float) -> None:
-        self.add("moved_bytes", direction, nbytes)
-        self.add("moved_seconds", direction, seconds)
-
-    def observe_store(self, usage: Usage) -> None:
-        for name, by_tier in ("used_bytes", usage.used_bytes), ("limit_bytes", usage.limit_bytes):
-            for tier, nbytes in by_tier.items():
-                self.add(name, tier, nbytes)
-        self.add("leases", "", usage.leases)
-        self.add("damaged_objects", "", usage.damaged_objects)
-        for tier, problem in usage.tier_problems.items():
-            self.add("tier_up", tier, int(problem is None))
-            if problem and not self._tier_problems.get(tier):
-                logger.warning("The KV store is serving without its %s tier: %s", tier, problem)
-            elif self._tier_problems.get(tier) and not problem:
-                logger.info("The KV store's %s tier is back.", tier)
-        self._tier_problems = usage.tier_problems
-
-    def take(self) -> "Stats | None":
-        if not self._values:
-            return None
-        with self._lock:
-            values, self._values = self._values, {}
-        return Stats(values)
+_LOGGED = (
+    Metric.ASKED_TOKENS,
+    Metric.HIT_TOKENS,
+    Metric.MISSED_TOKENS,
+    Metric.DROPPED_OBJECTS,
+    Metric.MOVED_BYTES,
+)
 
 
 @dataclass
-class Stats(_StatsBase):
+class Stats(StatsBase):
+    """vLLM collects one from each process in every step, and merges them."""
+
     data: Values = field(default_factory=dict)
 
     def reset(self) -> None:
@@ -103,26 +32,29 @@ class Stats(_StatsBase):
         return not self.data
 
     def aggregate(self, other: "Stats") -> "Stats":
-        # Into a new record: vLLM gives the same data to the log and to Prometheus.
+        """Changes neither record, since vLLM gives the same data to the log and to Prometheus."""
         merged: Values = {}
         for values in self.data, other.data:
-            for name, by_label in values.items():
+            for key, by_label in values.items():
                 for label, amount in by_label.items():
-                    _merge(merged, name, label, amount)
+                    record(merged, METRICS[key], label, amount)
         return Stats(merged)
 
     def reduce(self) -> dict[str, float]:
-        line = {}
-        for name in "asked_tokens", "hit_tokens", "missed_tokens", "dropped_objects", "moved_bytes":
-            for label, amount in self.data.get(name, {}).items():
-                line[f"{name}[{label}]" if label else name] = amount
-        return line
+        """The figures for the log line."""
+        return {
+            f"{metric.key}[{label}]" if label else metric.key: amount
+            for metric in _LOGGED
+            for label, amount in self.data.get(metric.key, {}).items()
+        }
 
 
-class Prometheus(_PrometheusBase):
+class Prometheus(PrometheusBase):
+    """Lives in the API server, and gets every engine's merged stats."""
+
     def __init__(
         self,
-        vllm_config: Any,
+        vllm_config: VllmConfig,
         metric_types: Mapping[type, type],
         labelnames: list[str],
         per_engine_labelvalues: dict[int, list[object]],
@@ -130,19 +62,19 @@ class Prometheus(_PrometheusBase):
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
         self._engine_labels = per_engine_labelvalues
         self._families = {}
-        for name, metric in METRICS.items():
+        for metric in Metric:
             labels = [*labelnames, metric.label] if metric.label else labelnames
             options = {"multiprocess_mode": "mostrecent"} if metric.is_gauge else {}
             make = self._gauge_cls if metric.is_gauge else self._counter_cls
-            family = make(PREFIX + name, metric.help, labelnames=labels, **options)
-            self._families[name] = family
+            family = make(PREFIX + metric.key, metric.help, labelnames=labels, **options)
+            self._families[metric.key] = family
             if metric.label is None:
                 for engine_labels in per_engine_labelvalues.values():
                     family.labels(*engine_labels)
 
     def observe(self, transfer_stats_data: Values, engine_idx: int = 0) -> None:
         engine_labels = self._engine_labels[engine_idx]
-        for name, by_label in transfer_stats_data.items():
+        for key, by_label in transfer_stats_data.items():
             for label, amount in by_label.items():
-                series = self._families[name].labels(*engine_labels, *filter(None, [label]))
-                (series.set if METRICS[name].is_gauge else series.inc)(amount)
+                series = self._families[key].labels(*engine_labels, *filter(None, [label]))
+                (series.set if METRICS[key].is_gauge else series.inc)(amount)

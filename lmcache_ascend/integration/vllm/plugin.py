@@ -4,13 +4,12 @@ MultiConnector finds a child's statistics by class name, in the API server too, 
 is registered even though a launch line can give the module's path.
 """
 
-import importlib.util
 import multiprocessing
 import re
 import sys
 from contextlib import suppress
-from pathlib import Path
 
+from lmcache_ascend.integration.vllm.compat import ascend
 from lmcache_ascend.log import get_logger
 
 logger = get_logger(__name__)
@@ -21,10 +20,11 @@ SHORT_NAME = "LMCacheAscendConnector"
 
 
 def register() -> None:
+    """Adds the connector to vLLM's factory, without importing the connector's module."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     names = [NAME]
-    if _platform_claims_short_name():
+    if platform_claims_short_name():
         _explain_short_name()
     else:
         names.append(SHORT_NAME)
@@ -33,20 +33,16 @@ def register() -> None:
             KVConnectorFactory.register_connector(name, MODULE, NAME)
 
 
-def _platform_claims_short_name() -> bool:
-    """Read from its source: its plugin may run after ours, and would then fail on a taken name."""
-    package = importlib.util.find_spec("vllm_ascend")
-    folders = (package.submodule_search_locations or []) if package else []
-    sources = [
-        Path(folder, registry, "__init__.py")
-        for folder in folders
-        for registry in ("distributed", "distributed/kv_transfer")
-    ]
-    quoted = f'"{SHORT_NAME}"'.encode()
-    return any(quoted in source.read_bytes() for source in sources if source.is_file())
+def platform_claims_short_name() -> bool:
+    """Whether vllm-ascend gives SHORT_NAME to a connector of its own, as 0.18 to 0.23 do.
+
+    The name must then stay free: vllm-ascend's plugin may run after ours, and fails if it is taken.
+    """
+    return ascend.registers_connector(SHORT_NAME)
 
 
 def _explain_short_name() -> None:
+    """Logs which name to use instead, in the engine's first process only."""
     if multiprocessing.parent_process() is not None:
         return
     # Plugins run before the configuration exists, so the command line is the only evidence.

@@ -30,9 +30,9 @@ from lmcache.v1.platform import consume_fd
 
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.install import pip_command
-from lmcache_ascend.store.manager import ALIGN_BYTES, aligned
+from lmcache_ascend.store.objects import ALIGN_BYTES, aligned
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.store.tiers.base import Item, ReadResult
 
 _ARENA_BYTES = 512 << 20  # address space; only what batches have touched takes memory
 _POLL_MILLISECONDS = 5  # threads share a descriptor, so one may take another's signal
@@ -42,8 +42,8 @@ _LIBRARIES = {
     "fs": ("aiofiles", "aiofiles"),
 }
 
-# Tasks that were given up may yet write to these, so their addresses are never used again.
-_graveyard: list[Any] = []
+# Tasks that were given up may yet write to these buffers, so they are never freed or reused.
+_abandoned_buffers: list[Any] = []
 
 
 class _Arena:
@@ -65,7 +65,7 @@ class AdapterConnection:
         self._arena = _Arena(_ARENA_BYTES)
         self._lock = threading.Lock()
         self._stored: dict[int, Any] = {}
-        self._abandoned: list[_Arena] = []
+        self._abandoned_arenas: list[_Arena] = []
         memory = L1MemoryDesc(self._arena.address, _ARENA_BYTES, ALIGN_BYTES)
         self._adapter = create_l2_adapter(config, memory)
         self._evictor = None
@@ -80,9 +80,9 @@ class AdapterConnection:
                 raise ConnectionError("the server cannot be reached")
             return answers
 
-    def get(self, items: Sequence[Item]) -> list[Outcome]:
+    def get(self, items: Sequence[Item]) -> list[ReadResult]:
         adapter, keys = self._adapter, self._keys([item.name for item in items])
-        outcomes = [Outcome.MISSING] * len(items)
+        results = [ReadResult.MISSING] * len(items)
         size = len(items[0].data) + format.TRAILER_BYTES
         with self._locked_in_tier(keys, size) as answers:
             for run in _by_size(items, [index for index, has in enumerate(answers) if has]):
@@ -96,8 +96,8 @@ class AdapterConnection:
                         if loaded.test(bit):
                             name, _, data = items[index]
                             is_intact = format.unpack(name, _view(buffer), data)
-                            outcomes[index] = Outcome.READ if is_intact else Outcome.DAMAGED
-        return outcomes
+                            results[index] = ReadResult.INTACT if is_intact else ReadResult.DAMAGED
+        return results
 
     def put(self, items: Sequence[Item]) -> None:
         for run in _by_size(items, range(len(items))):
@@ -124,7 +124,7 @@ class AdapterConnection:
         try:
             self._adapter.close()
         finally:
-            for arena in self._abandoned:
+            for arena in self._abandoned_arenas:
                 arena.memory.madvise(mmap.MADV_DONTNEED)
 
     def _keys(self, names: Sequence[bytes]) -> list[Any]:
@@ -157,8 +157,8 @@ class AdapterConnection:
         try:
             yield buffers
         except BaseException:
-            self._abandoned += arenas
-            _graveyard.append((arenas, buffers))
+            self._abandoned_arenas += arenas
+            _abandoned_buffers.append((arenas, buffers))
             raise
         with self._lock:
             for buffer in buffers:
@@ -182,20 +182,21 @@ class AdapterConnection:
 
 
 def _configure(spec: Spec, seconds: float) -> Any:
-    kind = str(spec.get("type"))
-    if kind == "resp":
+    adapter_type = str(spec.get("type"))
+    if adapter_type == "resp":
         raise ValueError('the resp adapter loses writes and never reconnects: use "valkey"')
     if spec.get("serde"):
         raise ValueError("serde is not supported, since a hit must give back the bytes saved")
-    if kind in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[kind][0]):
-        raise ImportError(f"its client is missing. Run: {pip_command(_LIBRARIES[kind][1])}")
-    if kind.isidentifier():  # or LMCache imports one adapter after another until it meets this one
+    if adapter_type in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[adapter_type][0]):
+        raise ImportError(f"its client is missing. Run: {pip_command(_LIBRARIES[adapter_type][1])}")
+    if adapter_type.isidentifier():
+        # Without this import, LMCache imports one adapter after another until it meets this one.
         with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(f"lmcache.v1.distributed.l2_adapters.{kind}_l2_adapter")
+            importlib.import_module(f"lmcache.v1.distributed.l2_adapters.{adapter_type}_l2_adapter")
     defaults = {"request_timeout": seconds, "connection_timeout": seconds / 2}
-    text = json.dumps({**(defaults if kind == "valkey" else {}), **spec})
+    text = json.dumps({**(defaults if adapter_type == "valkey" else {}), **spec})
     (config,) = parse_args_to_l2_adapters_config(Namespace(l2_adapter=[text])).adapters
-    if kind == "valkey":
+    if adapter_type == "valkey":
         _prepare_valkey(config)
     return config
 
@@ -208,7 +209,7 @@ def _prepare_valkey(config: Any) -> None:
     # The adapter passes the user name first, by position, where the client takes the password.
     if next(iter(inspect.signature(ServerCredentials).parameters)) == "password":
         config.username, config.password = config.password, config.username
-    # An adapter that fails to connect leaks three descriptors, so its pool goes first.
+    # An adapter that fails to connect leaks three descriptors, so a bare pool tries first.
     names = "username", "password", "connection_timeout", "tls_enable", "cluster_mode"
     options = {name: getattr(config, name) for name in (*names, "database_id")}
     ValkeyWorkerPool(config.startup_nodes, num_workers=1, **options).close()

@@ -14,8 +14,10 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 
+from lmcache_ascend import linux
+from lmcache_ascend.core.labels import Medium
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.store.tiers.base import Item, ReadResult, Tier, TierCapabilities, Use
 
 _BLOCK_BYTES = 4096
 _DIRECT_BYTES = 4 << 20
@@ -24,21 +26,27 @@ _MAX_SKEW_NANOSECONDS = 3600 * 10**9
 _FOLDER_NAME = re.compile(r"[0-9a-f]{2}")
 _FILE_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # whatever else has taken one of our names
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # a link or a pipe may have one of our names
 _CURES = {
     errno.ENOSPC: "free some space, or lower LMCACHE_MAX_LOCAL_DISK_SIZE",
     errno.EDQUOT: "free some space, or lower LMCACHE_MAX_LOCAL_DISK_SIZE",
 }
 
 
-class Disk:
-    kind = "disk"
-    read_batch_bytes = 4 << 20
+class DiskTier(Tier):
+    capabilities = TierCapabilities(
+        Medium.DISK,
+        can_delete=True,
+        can_list=True,
+        tracks_use=True,
+        reads_when_unwritable=True,
+        read_batch_bytes=4 << 20,
+    )
+    limit_bytes: int
 
     def __init__(self, directory: str, limit_bytes: int) -> None:
-        self.place = self._root = os.path.join(directory, format.NAMESPACE)
+        self._root = os.path.join(directory, format.NAMESPACE)
         self.limit_bytes = limit_bytes
-        self.used_bytes: int | None = None
         self._used = 0  # exact while the lock is held
         self._mode = 0o700
         self._incoming = os.path.join(self._root, "incoming")
@@ -56,7 +64,8 @@ class Disk:
             if not self._has_scanned:
                 self._scan()
             self._make_room(0, range(0))  # first, since a lower limit is the cure for a full disk
-            try:  # as much as last failed, or a full disk would seem to recover
+            # The trial is as large as the last failed write, or a full disk would seem to recover.
+            try:
                 with self._create_incoming() as fd:
                     os.posix_fallocate(fd, 0, self._trial_bytes)
             finally:
@@ -65,10 +74,10 @@ class Disk:
     def has(self, names: Sequence[bytes]) -> list[bool]:
         return [_lstat(self.path(name)) is not None for name in names]
 
-    def read(self, items: Sequence[Item]) -> list[Outcome]:
+    def read(self, items: Sequence[Item]) -> list[ReadResult]:
         return [self._read(item) for item in items]
 
-    def write(self, items: Sequence[Item], used: Sequence[tuple[bytes, int]]) -> None:
+    def write(self, items: Sequence[Item], used: Sequence[Use]) -> None:
         with self._locked() as usage_fd:
             now = time.time_ns()
             for name, depth in used:
@@ -87,7 +96,7 @@ class Disk:
                     _write_usage(usage_fd, self._used)  # first, so that a kill never hides a file
                     self._write(item, path, stamp)
 
-    def discard(self, names: Sequence[bytes]) -> None:
+    def delete(self, names: Sequence[bytes]) -> None:
         with self._locked():
             for path in map(self.path, names):
                 if status := _lstat(path):
@@ -105,31 +114,28 @@ class Disk:
             return f"{os.strerror(error.errno)}; {cure}"
         return repr(error)
 
-    def close(self) -> None:
-        pass
-
-    def _read(self, item: Item) -> Outcome:
+    def _read(self, item: Item) -> ReadResult:
         try:
             fd = os.open(self.path(item.name), os.O_RDONLY | _SAFELY)
         except _ABSENT:
-            return Outcome.MISSING
+            return ReadResult.MISSING
         except OSError as error:
             if error.errno in (errno.ELOOP, errno.ENXIO, errno.EACCES):
-                return Outcome.DAMAGED
+                return ReadResult.DAMAGED
             raise
         try:
             size, status, checksum = len(item.data), os.fstat(fd), format.Checksum()
             if not stat.S_ISREG(status.st_mode) or status.st_size != size + format.TRAILER_BYTES:
-                return Outcome.DAMAGED
+                return ReadResult.DAMAGED
             start = _read_past_the_page_cache(fd, item.data, checksum)
             while start < size:
                 count = os.preadv(fd, [item.data[start : start + format.PIECE_BYTES]], start)
                 if not count:
-                    return Outcome.DAMAGED
+                    return ReadResult.DAMAGED
                 checksum.update(item.data[start : start + count])
                 start += count
             is_intact = os.pread(fd, format.TRAILER_BYTES, size) == checksum.trailer(item.name)
-            return Outcome.READ if is_intact else Outcome.DAMAGED
+            return ReadResult.INTACT if is_intact else ReadResult.DAMAGED
         finally:
             os.close(fd)
 
@@ -152,7 +158,7 @@ class Disk:
 
     @contextlib.contextmanager
     def _create_incoming(self) -> Iterator[int]:
-        _unlink(self._incoming)  # a killed store's
+        _unlink(self._incoming)  # a killed store may have left one
         fd = os.open(self._incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             self._share(fd)
@@ -215,7 +221,7 @@ class Disk:
         self._has_scanned = True
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
-        """Ours, going by their names. Nothing else is ever counted or deleted."""
+        """The files whose names have our pattern. Nothing else is ever counted or deleted."""
         for folder in _list(self._root):
             if _FOLDER_NAME.fullmatch(folder.name) and folder.is_dir(follow_symlinks=False):
                 for entry in _list(folder.path):
@@ -241,11 +247,11 @@ def _read_past_the_page_cache(fd: int, into: memoryview, checksum: format.Checks
     The disk then writes to the pool itself, which spares the CPU a copy and the kernel its pages.
     """
     start, end = 0, len(into) - len(into) % _BLOCK_BYTES
-    if end < format.PIECE_BYTES or not _is_cold(fd, end - 1):
+    if end < format.PIECE_BYTES or not linux.read_would_wait(fd, end - 1):
         return 0
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     try:
-        with contextlib.suppress(OSError):  # not every file system can; a fault will show again
+        with contextlib.suppress(OSError):  # the plain read that follows reports real faults
             fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
             while start < end and (
                 count := os.preadv(fd, [into[start : min(end, start + _DIRECT_BYTES)]], start)
@@ -255,14 +261,6 @@ def _read_past_the_page_cache(fd: int, into: memoryview, checksum: format.Checks
     finally:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)
     return start
-
-
-def _is_cold(fd: int, offset: int) -> bool:
-    try:
-        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except OSError as error:
-        return error.errno == errno.EAGAIN
-    return False
 
 
 def _blocks(size: int) -> int:

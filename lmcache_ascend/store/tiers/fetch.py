@@ -1,148 +1,175 @@
-"""The part of a lookup that brings objects from lower tiers into the pool."""
+"""The part of a lookup that asks lower tiers what they have, and brings that into the pool."""
 
 from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
 
-from lmcache_ascend.store.objects import Kind, Needs, Node, Place, Stored, object_name
-from lmcache_ascend.store.protocol import Lookup
-from lmcache_ascend.store.tiers.lower import LowerTiers, mark_name
-from lmcache_ascend.store.tiers.tier import Job, Lane, Tier
+from lmcache_ascend.core.labels import Medium, MissReason
+from lmcache_ascend.protocol.messages import Lookup
+from lmcache_ascend.store.objects import (
+    AbsentObject,
+    Node,
+    NodeId,
+    ObjectSpec,
+    RequiredSpecs,
+    StoredObject,
+)
+from lmcache_ascend.store.tiers.items import marker_name
+from lmcache_ascend.store.tiers.lower import LowerTiers
+from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner
+
+Waits = Generator[float, None, None]  # yields, whenever it waits, the time at which it gives up
 
 # A lookup that has a hit in memory gives a tier this share of its time to show that it has more.
-_PATIENCE = 0.1
+_PROBE_SHARE = 0.1
+
+
+class _Wanted(NamedTuple):
+    chunk: int
+    spec: ObjectSpec
 
 
 class Fetch:
-    """Chunks are counted from the lookup's first key."""
+    """Chunks are counted from the request's first key. The caller must `close` it."""
 
     def __init__(
-        self, lower: LowerTiers, lookup: Lookup, needs: Needs, model: str, deadline: float
+        self,
+        lower: LowerTiers,
+        request: Lookup,
+        required: RequiredSpecs,
+        model: str,
+        deadline: float,
     ) -> None:
         self.pinned: list[Node] = []
         self.known = 0  # chunks that some tier has, with or without a resume point
-        self.trouble: str | None = None  # the miss's reason, if the tiers gave one
-        self._lower, self._memory, self._clock = lower, lower.memory, lower.clock
-        self._lookup, self._needs, self._model, self._deadline = lookup, needs, model, deadline
-        self._jobs: set[Job] = set()
-        self._in_tier: set[bytes] = set()
+        self.miss_reason: MissReason | None = None  # if the tiers gave one
+        self._reader, self._memory, self._clock = lower.reader, lower.memory, lower.clock
+        self._request, self._required = request, required
+        self._model, self._deadline = model, deadline
+        self._awaited: set[Task] = set()
+        self._in_tier: set[bytes] = set()  # names that the current tier says it has
         self._sources: dict[int, str] = {}
 
-    def run(self, tier: Tier, known: int, hits: int) -> Generator[float, None, None]:
-        """Lengthens from this tier a hit of `hits` chunks, memory having `known` chunks."""
-        total, deadline = len(self._lookup.keys), self._deadline
-        if hits and not self._lookup.expected:
-            patience = _PATIENCE * self._lookup.tier_seconds
-            deadline = 0 if tier.is_lagging(patience) else min(deadline, self._clock() + patience)
+    def run(self, runner: TierRunner, known: int, hits: int) -> Waits:
+        """Lengthens from this tier a hit of `hits` chunks, where memory has `known` chunks."""
+        total, deadline, full = len(self._request.keys), self._deadline, self._required.full
+        if hits and not self._request.expected:
+            seconds = _PROBE_SHARE * self._request.tier_seconds
+            deadline = 0 if runner.is_lagging(seconds) else min(deadline, self._clock() + seconds)
         # The next chunk alone is asked for first, so that a plain miss costs one short question.
         first = self._objects(range(known, min(known + 1, total)), range(hits, known))
-        marks = self._marks() if self._lookup.first_chunk == hits == 0 else []
-        yield from self._probe(tier, self._names(first) + marks, deadline)
-        if known < total and self._has(known, self._needs.full):
+        markers = self._markers() if self._request.first_chunk == hits == 0 else []
+        yield from self._probe(runner, self._absent_names(first) + markers, deadline)
+        if known < total and self._has(known, full):
             rest = self._objects(range(known + 1, total), range(known, total))
-            yield from self._probe(tier, self._names(rest), self._deadline)
-        elif marks and self._in_tier == {marks[0]}:
-            self.trouble = "layout_differs"
+            yield from self._probe(runner, self._absent_names(rest), self._deadline)
+        elif markers and self._in_tier == {markers[0]}:
+            self.miss_reason = MissReason.LAYOUT_DIFFERS
         reach = known
-        while reach < total and self._has(reach, self._needs.full):
+        while reach < total and self._has(reach, full):
             reach += 1
-        end = self._resume_point(hits, reach)
-        if tier.is_readable and end > hits:
-            self.trouble = None
-            yield from self._read(tier, known, hits, end)
-        self._in_tier.clear()  # what it claimed counts only if it came
-        if all(self._has(index, self._needs.full) for index in range(known, end)):
+        end = self._last_resume_point(hits, reach)
+        if not runner.is_down and end > hits:
+            self.miss_reason = None
+            yield from self._read(runner, known, hits, end)
+        self._in_tier.clear()  # from here on, only what has arrived in memory counts
+        if all(self._has(chunk, full) for chunk in range(known, end)):
             self.known = max(self.known, reach)
 
     def sources(self, hits: int) -> list[str]:
-        return [self._sources.get(index, "memory") for index in range(hits)]
+        """The `Medium` that each chunk of the hit came from."""
+        memory = Medium.MEMORY.value
+        return [self._sources.get(chunk, memory) for chunk in range(hits)]
 
     def close(self) -> None:
-        for job in self._jobs:
-            job.waiters -= 1
-            if not job.waiters:
-                job.future.cancel()
+        """Cancels the queued tasks that no other lookup waits for, and unpins."""
+        for task in self._awaited:
+            task.waiters -= 1
+            if not task.waiters:
+                task.future.cancel()
         self._memory.unpin(self.pinned)
+        self.pinned = []
 
-    def _place(self, index: int, kind: Kind) -> Place:
-        return self._lookup.keys[index], self._lookup.first_chunk + index, kind.is_resume_point
+    def _node_id(self, chunk: int, spec: ObjectSpec) -> NodeId:
+        request = self._request
+        return NodeId(request.keys[chunk], request.first_chunk + chunk, spec.is_resume_point)
 
-    def _objects(self, chunks: range, resume_points: range) -> list[tuple[int, Kind]]:
-        full = [(index, kind) for index in chunks for kind in self._needs.full]
-        return full + [(index, kind) for index in resume_points for kind in self._needs.tail]
+    def _objects(self, chunks: range, resume_points: range) -> list[_Wanted]:
+        full = [_Wanted(chunk, spec) for chunk in chunks for spec in self._required.full]
+        return full + [_Wanted(end, spec) for end in resume_points for spec in self._required.tail]
 
-    def _in_memory(self, index: int, kind: Kind) -> Stored | None:
-        node = self._memory.nodes.get(self._place(index, kind))
-        return (node.ready.get(kind.name) or node.arriving.get(kind.name)) if node else None
+    def _in_memory(self, chunk: int, spec: ObjectSpec) -> StoredObject | None:
+        node = self._memory.index.nodes.get(self._node_id(chunk, spec))
+        return node.find(spec) if node else None
 
-    def _names(self, objects: Iterable[tuple[int, Kind]]) -> list[bytes]:
-        keys = self._lookup.keys
-        return [object_name(keys[i], kind) for i, kind in objects if not self._in_memory(i, kind)]
+    def _absent_names(self, objects: Iterable[_Wanted]) -> list[bytes]:
+        keys = self._request.keys
+        return [spec.object_name(keys[i]) for i, spec in objects if not self._in_memory(i, spec)]
 
-    def _marks(self) -> list[bytes]:
-        kinds = [None, *self._needs.full, *self._needs.tail]
-        return [mark_name(self._lookup.keys[0], kind) for kind in kinds]
+    def _markers(self) -> list[bytes]:
+        """The marker for any spec, then those for this engine's."""
+        return [marker_name(self._request.keys[0], spec) for spec in (None, *self._required.all)]
 
-    def _has(self, index: int, kinds: Sequence[Kind]) -> bool:
-        return self._in_tier.issuperset(self._names((index, kind) for kind in kinds))
+    def _has(self, chunk: int, specs: Sequence[ObjectSpec]) -> bool:
+        """Whether each of these objects is in memory or in the tier."""
+        key = self._request.keys[chunk]
+        return all(self._in_memory(chunk, s) or s.object_name(key) in self._in_tier for s in specs)
 
-    def _resume_point(self, hits: int, reach: int) -> int:
-        while reach > hits and not self._has(reach - 1, self._needs.tail):
+    def _last_resume_point(self, hits: int, reach: int) -> int:
+        while reach > hits and not self._has(reach - 1, self._required.tail):
             reach -= 1
         return reach
 
-    def _probe(
-        self, tier: Tier, names: list[bytes], deadline: float
-    ) -> Generator[float, None, None]:
-        if not names or not tier.is_readable:
+    def _probe(self, runner: TierRunner, names: list[bytes], deadline: float) -> Waits:
+        if not names or runner.is_down:
             return
         if self._clock() >= deadline:
-            self.trouble = self.trouble or "deadline"
+            self.miss_reason = self.miss_reason or MissReason.DEADLINE
             return
-        job = tier.submit(Lane.PROBE, lambda: tier.backend.has(names))
-        yield from self._await([job], deadline)
-        if job.succeeded:
-            self._in_tier.update(name for name, has in zip(names, job.result, strict=True) if has)
+        task = runner.submit_has(Queue.PROBE, names)
+        yield from self._await([task], deadline)
+        if task.succeeded:
+            self._in_tier.update(name for name, has in zip(names, task.result, strict=True) if has)
 
-    def _await(self, jobs: Sequence[Job], deadline: float) -> Generator[float, None, None]:
-        for job in set(jobs) - self._jobs:
-            self._jobs.add(job)
-            job.waiters += 1
-        for job in jobs:
-            while not job.has_ended:
+    def _await(self, tasks: Sequence[Task], deadline: float) -> Waits:
+        for task in set(tasks) - self._awaited:
+            self._awaited.add(task)
+            task.waiters += 1
+        for task in tasks:
+            while not task.has_ended:
                 if self._clock() >= deadline:
-                    self.trouble = self.trouble or "deadline"
+                    self.miss_reason = self.miss_reason or MissReason.DEADLINE
                     return
                 yield deadline
 
-    def _read(self, tier: Tier, known: int, hits: int, end: int) -> Generator[float, None, None]:
+    def _read(self, runner: TierRunner, known: int, hits: int, end: int) -> Waits:
         """Reads up to the resume point `end`, or to the last one that there is room for."""
         while end > hits:
             objects = self._objects(range(known, end), range(end - 1, end))
-            granted, refused = self._reserve(objects)
+            granted = self._reserve(objects)
+            refused = next((each.chunk for each in objects if not self._in_memory(*each)), None)
             if refused is None:
                 break
             self._memory.abandon(granted)
-            self.trouble = "no_room"
-            end = self._resume_point(hits, min(refused, end - 1))
+            self.miss_reason = MissReason.NO_ROOM
+            end = self._last_resume_point(hits, min(refused, end - 1))
         else:
             return
-        self._lower.read(tier, granted)
-        jobs = []
-        for index, kind in objects:
-            stored = self._in_memory(index, kind)
-            if stored is not None and stored.read is not None:  # perhaps for another lookup
-                jobs.append(stored.read)
-                self._sources[index] = tier.backend.kind
-        yield from self._await(jobs, self._deadline)
+        self._reader.read(runner, granted)
+        tasks, medium = [], runner.capabilities.medium.value
+        for chunk, spec in objects:
+            stored = self._in_memory(chunk, spec)
+            if stored is not None and (task := self._reader.task_of(stored)):
+                tasks.append(task)
+                self._sources[chunk] = medium
+        yield from self._await(tasks, self._deadline)
 
-    def _reserve(self, objects: list[tuple[int, Kind]]) -> tuple[list[Stored], int | None]:
-        """Room for those that memory lacks, and the first chunk that got none."""
+    def _reserve(self, objects: list[_Wanted]) -> list[StoredObject]:
+        """Pins these objects' nodes, and makes room for those objects that memory lacks."""
         absent = []
-        for index, kind in objects:
-            previous = self._lookup.keys[index - 1] if index else b""
-            node = self._memory.pin_place(self._place(index, kind), previous, self._model)
+        for chunk, spec in objects:
+            previous_key = self._request.keys[chunk - 1] if chunk else b""
+            node = self._memory.pin_or_add(self._node_id(chunk, spec), previous_key, self._model)
             self.pinned.append(node)
-            if kind.name not in node.ready and kind.name not in node.arriving:
-                absent.append((node, kind))
-        granted = self._memory.reserve(absent)
-        refused = (index for index, kind in objects if not self._in_memory(index, kind))
-        return granted, next(refused, None)
+            if not node.find(spec):
+                absent.append(AbsentObject(node, spec))
+        return self._memory.reserve(absent)

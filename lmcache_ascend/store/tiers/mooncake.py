@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.store.tiers.base import Item, ReadResult
 
 _NO_SPACE = -200
 
@@ -36,7 +36,7 @@ class MooncakeConnection:
             raise ConnectionError("the master does not answer")
         return [answer == 1 for answer in answers]
 
-    def get(self, items: Sequence[Item]) -> list[Outcome]:
+    def get(self, items: Sequence[Item]) -> list[ReadResult]:
         return [self._get(item) for item in items]
 
     def put(self, items: Sequence[Item]) -> None:
@@ -54,12 +54,12 @@ class MooncakeConnection:
     def close(self) -> None:
         self._client.close()
 
-    def _get(self, item: Item) -> Outcome:
+    def _get(self, item: Item) -> ReadResult:
         buffer = self._client.get_buffer(_key(item.name))
         if buffer is None:
-            return Outcome.MISSING
+            return ReadResult.MISSING
         is_intact = format.unpack(item.name, memoryview(buffer).cast("B"), item.data)
-        return Outcome.READ if is_intact else Outcome.DAMAGED
+        return ReadResult.INTACT if is_intact else ReadResult.DAMAGED
 
 
 def _key(name: bytes) -> str:

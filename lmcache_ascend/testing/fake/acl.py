@@ -1,4 +1,4 @@
-"""The emulated ACL runtime, which holds the device's state, and each thread's device."""
+"""Calls the emulated ACL runtime as torch_npu would, and keeps each thread's current device."""
 
 import threading
 from typing import Any
@@ -27,7 +27,7 @@ def check(function: str, *args: Any) -> None:
 
 
 def call(device: int, function: str, *args: Any) -> None:
-    """Calls ACL on that device, from any thread. Like torch_npu, it sets a device if none is."""
+    """Calls ACL on that device. As with torch_npu, a thread that had no device then has one."""
     if _thread.has_context and device == _thread.device:
         check(function, *args)
         return

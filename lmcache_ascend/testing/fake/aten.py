@@ -21,7 +21,8 @@ _VIEWS = (
 )
 _TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
 _PRODUCTS = ("mm", "addmm", "bmm")
-# One depends on the generator's state now, and the other changes a shape.
+# Operators with these tags cannot be queued. A random one must read the generator's state now, and
+# an in-place view changes a shape that the caller sees at once.
 _CANNOT_WAIT = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
 _libraries: list[torch.library.Library] = []  # registrations last as long as their library
@@ -78,7 +79,7 @@ def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _describe(op: Any) -> tuple[str, bool, str | None]:
-    """Its name, whether it takes indices from the host, and the argument that is its result."""
+    """Returns the name, whether it takes host indices, and its output argument if it can wait."""
     schema, name = op._schema, op.__name__.partition(".")[0]
     written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     can_wait = (
@@ -91,7 +92,7 @@ def _describe(op: Any) -> tuple[str, bool, str | None]:
 
 
 def _run_widened(op: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Most CPUs multiply 16-bit floats several times more slowly than 32-bit ones."""
+    """Computes in float32, because most CPUs multiply 16-bit floats several times more slowly."""
 
     def widened(*operands: Any, **scales: Any) -> Tensor:
         if (dtype := operands[0].dtype) not in (torch.float16, torch.bfloat16):

@@ -1,17 +1,17 @@
-"""Copies to, from and within the device."""
+"""The fake's `Tensor.copy_` and `Tensor.to`: copies to, from and within the device."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmcache_ascend.testing.fake import acl, memory, streams
+from lmcache_ascend.testing.fake import acl, graphs, memory, streams
 
 aten = torch.ops.aten
 
 
 def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
-    """Queued, unless the host takes part: then it needs `non_blocking` and pinned memory too."""
+    """Queues the copy. With a host tensor it also waits, unless pinned and `non_blocking`."""
     if not target.numel():
         return target
     if source.is_cpu:
@@ -31,20 +31,20 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def _enqueue(source: Tensor, target: Tensor, kind: int, stream: streams.Stream) -> None:
-    # The runtime's fault switches act on its DMAs. Leaving the default stream's copies out of
-    # those keeps the model running while a transfer beside it fails.
+    # Only side streams' copies become DMAs of the runtime, on which the fault switches act. The
+    # model, on the default stream, therefore keeps running while a transfer fails.
     plain = source.dtype == target.dtype and source.is_contiguous() and target.is_contiguous()
-    if plain and stream.stream_id:
+    if plain and stream.stream_id and not graphs.is_capturing():
         nbytes = target.nbytes
         stream.submit(
             "aclrtMemcpyAsync", target.data_ptr(), nbytes, source.data_ptr(), nbytes, kind
         )
-        stream.enqueue(lambda: (source, target))  # keeps both alive until then
+        stream.enqueue(lambda: (source, target))  # keeps both alive until the DMA has run
         return
     acl.runtime.lib.emu_count_copies(kind, 1, target.nbytes)
     if stream.moves_bytes:
         to, of = memory.host_view(target), memory.host_view(source)
-        stream.enqueue(lambda: to.copy_(of))
+        graphs.submit(stream, lambda: to.copy_(of))
 
 
 def to_copy(

@@ -1,7 +1,7 @@
 """Runs a CPU function as a device operator: at once, or queued on the current stream.
 
-An operator that returns new tensors cannot wait, since their shapes are not known before it runs.
-It drains its own stream and no other. One that only writes to its arguments is queued.
+An operator that only writes to its arguments is queued. One that returns new tensors runs at once,
+because their shapes are not known before it has run. It first drains its own stream, and no other.
 """
 
 import functools
@@ -11,9 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmcache_ascend.testing.fake import acl, memory, streams
+from lmcache_ascend.testing.fake import acl, graphs, memory, streams
 
 Function = Callable[..., Any]
+
+# Attention's schema types these as lists of integers, so torch reads a tensor given for one into a
+# list. Other operators take tensors under the same names.
+_LISTS_OF_INTEGERS = ("actual_seq_lengths", "actual_seq_lengths_kv")
 
 
 class Call:
@@ -26,18 +30,41 @@ class Call:
         self._index: int | None = None
         self._originals: dict[int, Tensor] = {}
         self.args = [self._lower(value, False) for value in args]
-        self.kwargs = {key: self._lower(value, False) for key, value in kwargs.items()}
+        self.kwargs = {key: self._lower_keyword(key, value) for key, value in kwargs.items()}
         self.stream = streams.current_stream(self._index)
         if self.stream.stream_id:
             streams.counters["operators"] += 1
 
     def run(self, function: Function) -> Any:
         self.stream.drain()
-        return self._lift(function(*self.args, **self.kwargs))
+        result = self._lift(function(*self.args, **self.kwargs))
+        if graphs.is_capturing():
+            self._record(function, result)
+        return result
 
     def enqueue(self, function: Function) -> None:
         if self.stream.moves_bytes:
-            self.stream.enqueue(functools.partial(function, *self.args, **self.kwargs))
+            graphs.submit(self.stream, functools.partial(function, *self.args, **self.kwargs))
+
+    def _record(self, function: Function, result: Any) -> None:
+        """Adds the call to the graph. A replay writes its results where the capture put them."""
+        if isinstance(result, int | float):
+            raise RuntimeError(f"{self._name}: the host cannot read a value during a capture")
+        targets = [memory.host_view(tensor) for tensor in _tensors(result)]
+        args, kwargs = self.args, self.kwargs
+
+        def replay() -> None:
+            for target, fresh in zip(targets, _tensors(function(*args, **kwargs)), strict=True):
+                assert target.shape == fresh.shape, "a shape in a graph depends on its data"
+                if target.data_ptr() != fresh.data_ptr():
+                    target.copy_(fresh)
+
+        graphs.record(replay)
+
+    def _lower_keyword(self, key: str, value: Any) -> Any:
+        if "attention" in self._name and key in _LISTS_OF_INTEGERS and isinstance(value, Tensor):
+            return value.tolist()
+        return self._lower(value, False)
 
     def _lower(self, value: Any, in_list: bool) -> Any:
         if isinstance(value, Tensor):
@@ -78,6 +105,12 @@ class Call:
         if isinstance(value, list):
             return [self._lift(item) for item in value]
         return tuple(map(self._lift, value)) if isinstance(value, tuple) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def operator(function: Function) -> Function:

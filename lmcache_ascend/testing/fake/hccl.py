@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lmcache_ascend.testing.fake import memory, streams
+from lmcache_ascend.testing.fake import graphs, memory, streams
 
 _COLLECTIVES = (
     "all_gather",
@@ -49,6 +49,7 @@ def _lower(argument: Any) -> Any:
     if isinstance(argument, list):
         return [_lower(item) for item in argument]
     if isinstance(argument, torch.Tensor) and argument.is_npu:
+        graphs.refuse_to_capture("a collective")
         streams.current_stream(argument.device).drain()
         return memory.host_view(argument)
     return argument

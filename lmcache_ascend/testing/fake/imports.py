@@ -1,4 +1,4 @@
-"""Stand-in modules, and patches that wait until their module is imported."""
+"""Lets the fake add stand-in modules, and patch other packages when they are imported."""
 
 import importlib.abc
 import importlib.machinery
@@ -27,7 +27,7 @@ def add_module(name: str, **attributes: object) -> ModuleType:
 
 
 def absent(name: str) -> Callable[..., NoReturn]:
-    """Something that other packages import, but that nothing may call."""
+    """Returns a stand-in that other packages can import, and that raises if it is called."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"the fake NPU has no {name}")
@@ -36,7 +36,7 @@ def absent(name: str) -> Callable[..., NoReturn]:
 
 
 def after_import(name: str, patch: Patch) -> None:
-    """Calls `patch` on that module before any importer sees it, or now if it is too late."""
+    """Calls `patch` on that module as it is imported, or now if it is imported already."""
     if name in sys.modules:
         patch(sys.modules[name])
         return

@@ -1,4 +1,4 @@
-"""Builds the fake `torch_npu`, and mends what else would fail on a host with no accelerator."""
+"""Builds the fake `torch_npu`, and patches what else would fail on a host with no accelerator."""
 
 import sys
 from functools import partial
@@ -10,6 +10,7 @@ import torch
 from lmcache_ascend.testing.fake import (
     acl,
     aten,
+    graphs,
     hccl,
     interpreter,
     loopback,
@@ -24,6 +25,7 @@ from lmcache_ascend.testing.fake.operators import (
     experts,
     extension,
     gated_delta,
+    int8,
     layers,
     triton_kernels,
 )
@@ -66,19 +68,21 @@ def _redirect_accelerator() -> None:
 
 def _fill_torch_npu() -> None:
     names = vars(sys.modules["torch_npu"])
-    for module in (attention, experts, gated_delta, layers):
+    for module in (attention, experts, gated_delta, int8, layers):
         names.update({k: v for k, v in vars(module).items() if k.startswith(("npu_", "_npu_"))})
     names.update(
         npu=npu,
         get_npu_format=layers.get_npu_format,
         npu_fusion_attention=absent("npu_fusion_attention"),
+        _npu_paged_attention=absent("_npu_paged_attention"),
         # Data types that torch lacks go by their numbers.
         hifloat8=290,
         float8_e8m0fnu=293,
         float4_e2m1fn_x2=296,
     )
     sys.modules["torch_npu.npu"] = npu
-    add_module("torch_npu._C", _NPUTaskGroupHandle=object)
+    # A graph keeps its own tensors alive, so a weak reference may as well be a strong one.
+    add_module("torch_npu._C", _NPUTaskGroupHandle=graphs.Tasks, _weak_ref_tensor=torch.detach)
     add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl.ProcessGroupHCCL)
     add_module("torch_npu._inductor")
     add_module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=lambda: None)
@@ -120,6 +124,6 @@ def _define_torchvision_schemas(extension: Any) -> None:
 
 
 def _match_the_chip(build_info: Any) -> None:
-    """vllm-ascend is built for one chip, and for our purposes its builds differ only in this."""
+    """Tells vllm-ascend that it was built for the simulated chip. Nothing else differs here."""
     if hasattr(build_info, "__device_type__"):
         build_info.__device_type__ = f"A{acl.runtime.get('chip')}"

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from lmcache_ascend.testing.fake import streams
+from lmcache_ascend.testing.fake import graphs, streams
 from lmcache_ascend.testing.fake.imports import add_module, after_import
 
 
@@ -27,23 +28,33 @@ def _patch(triton: Any) -> None:
     _allow_any_block_length(interpreter, triton.language)
     _add_cann_extension(interpreter, triton.language)
     _remember_repeated_work(interpreter, triton.language)
-    # Kernels size their grids by these, and the interpreter pays for each program.
+    # Kernels size their grids by the number of cores, and each program costs the interpreter time.
     cores = {"num_aicore": 1, "num_vectorcore": 1}
     utils = SimpleNamespace(get_device_properties=lambda device: cores)
     triton.runtime.driver.set_active(SimpleNamespace(utils=utils))
 
 
 def _run_in_place(executor: Any) -> None:
-    def before_launch(self: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        streams.current_stream().drain()
-        return args, kwargs
+    run = executor.__call__
 
-    executor._init_args_hst = before_launch
+    def pin_down(value: Any) -> Any:
+        """Returns an alias, since a graph keeps an address even if the tensor is given another."""
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        streams.current_stream().drain()
+        run(self, *args, **kwargs)
+        if graphs.is_capturing():
+            options = {name: pin_down(value) for name, value in kwargs.items()}
+            graphs.record(functools.partial(run, self, *map(pin_down, args), **options))
+
+    executor.__call__ = launch
+    executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     executor._restore_args_dev = lambda *args: None
 
 
 def _mend_arithmetic(interpreter: Any, tl: Any) -> None:
-    """The interpreter computes on bfloat16 as on integers, and mistypes comparisons."""
+    """Fixes the interpreter's two faults: integer arithmetic on bfloat16, mistyped comparisons."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     stock_cast, stock_binary_op = builder.cast_impl, builder.binary_op
 
@@ -65,11 +76,14 @@ def _mend_arithmetic(interpreter: Any, tl: Any) -> None:
             return handle(result.data, tl.int1)
         return cast(self, result, tl.bfloat16) if narrow else result
 
-    builder.cast_impl, builder.binary_op = cast, binary_op
+    def get_bf16(self: Any, value: float) -> Any:
+        return cast(self, self.get_fp32(value), tl.bfloat16)
+
+    builder.cast_impl, builder.binary_op, builder.get_bf16 = cast, binary_op, get_bf16
 
 
 def _allow_any_block_length(interpreter: Any, tl: Any) -> None:
-    """triton-ascend does; stock Triton wants powers of two."""
+    """triton-ascend takes blocks of any length, while stock Triton takes only powers of two."""
 
     def arange(self: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
         block = ret_ty or tl.block_type(tl.int32, [end - start])
@@ -81,7 +95,7 @@ def _allow_any_block_length(interpreter: Any, tl: Any) -> None:
 
 
 def _remember_repeated_work(interpreter: Any, tl: Any) -> None:
-    """Most of a small kernel's time goes on working out again what never changes."""
+    """Caches types and shapes, whose recomputation takes most of a small kernel's time."""
     stock_numpy_type = interpreter._get_np_dtype
     numpy_types: dict[str, Any] = {}
 
@@ -98,7 +112,8 @@ def _remember_repeated_work(interpreter: Any, tl: Any) -> None:
         self.handle, self.type, self.dtype = handle, type, type.scalar
         self.shape, self.numel = shape_and_size(tuple(type.shape) if type.is_block() else ())
 
-    # Each launch swaps the language for the interpreter's and back; here nothing is ever compiled.
+    # Each launch patches `triton.language` for the interpreter and then restores it. Nothing is
+    # compiled here, so the patch can stay.
     stock_patch_language, patched = interpreter._patch_lang, set()
     kept = SimpleNamespace(restore=lambda: None)
 

@@ -28,19 +28,19 @@ class _LoopbackSocket(socket.socket):
 
 
 def _probe_ports_on_loopback(network_utils: Any) -> None:
-    # multiprocessing sends a socket to a child by its exact type.
+    # multiprocessing can pickle a socket only if its exact type is registered.
     reduction.register(_LoopbackSocket, reduction._reduce_socket)  # type: ignore[attr-defined]
     network_utils.socket = SimpleNamespace(**vars(socket) | {"socket": _LoopbackSocket})
 
 
 def _tcp_store(host_name: str, port: int, is_master: bool = False, **options: Any) -> Any:
-    """A store listens on every interface, whatever its host name, unless it is given a socket."""
+    """Gives a TCPStore a loopback socket. Without one it would listen on every interface."""
     if is_master and options.get("master_listen_fd") is None:
         listener = _listener(port)
         port, options["master_listen_fd"] = listener.getsockname()[1], listener.dup().detach()
     return dist.TCPStore(host_name, port, is_master=is_master, **options)
 
 
-@functools.cache  # stores on one port share one server
+@functools.cache  # TCPStores on one port share one server
 def _listener(port: int) -> socket.socket:
     return socket.create_server((_HOST, port))

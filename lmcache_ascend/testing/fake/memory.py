@@ -12,6 +12,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lmcache_ascend import linux
+from lmcache_ascend.testing import emulator
 from lmcache_ascend.testing.fake import acl
 
 # What fresh memory holds: NaN in every floating-point type, and -1 as an integer.
@@ -22,7 +24,8 @@ CPU = torch.device("cpu")
 _POISON_TILE_BYTES = 16 << 20
 _MAP_FIXED = 0x10
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
-_KINDS_OF_PINNED_MEMORY = (2, 3)  # allocated as such, or registered
+_DLPACK_DEVICE_OFFSET = 8  # in a DLTensor, after the data pointer
+_KINDS_OF_PINNED_MEMORY = (emulator.PINNED, emulator.REGISTERED)
 
 _lib = acl.runtime.lib
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -38,7 +41,7 @@ peak_bytes: Counter[int] = Counter()
 
 
 class _Thread(threading.local):
-    # While set, it is told the storage and device of each new device allocation.
+    # Called, if set, with the storage and the device of each new device allocation.
     observer: Callable[[torch.UntypedStorage, int], None] | None = None
 
 
@@ -48,7 +51,7 @@ thread = _Thread()
 def _relabel(tensor: Tensor, device_type: int, index: int) -> Tensor:
     """The same memory on another device: DLPack carries the device in a field we can rewrite."""
     capsule = torch._C._to_dlpack(tensor)
-    device = _DLDevice.from_address(_capsule_pointer(capsule, b"dltensor") + 8)
+    device = _DLDevice.from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
     device[0], device[1] = device_type, index
     return torch._C._from_dlpack(capsule)
 
@@ -57,11 +60,12 @@ def host_view(tensor: Tensor) -> Tensor:
     """A CPU tensor over a device tensor's memory. It waits for no stream."""
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
-    return _relabel(tensor, _DLPACK_CPU, 0)
+    # The view holds an alias, because `set_` on the tensor itself would free the memory under it.
+    return _relabel(tensor.detach(), _DLPACK_CPU, 0)
 
 
 def move_to_device(tensor: Tensor, index: int) -> Tensor:
-    """Makes a new CPU tensor's memory device memory. The CPU tensor must not be used again."""
+    """Turns a new CPU tensor into a device tensor. The CPU tensor must not be used again."""
     _declare(tensor.untyped_storage(), index)
     return _relabel(tensor, _DLPACK_EXTENSION, index)
 
@@ -77,7 +81,8 @@ def is_pinned(tensor: Tensor, device: object = None) -> bool:
 
 def _declare(storage: torch.UntypedStorage, index: int) -> None:
     address, nbytes = storage.data_ptr(), storage.nbytes()
-    # A storage that cannot be resized is borrowed: it is a host view of what is declared already.
+    # A storage that cannot be resized is a host view of memory that is declared already, unless
+    # `poisoned` mapped it.
     if not nbytes or address in _live or not (storage.resizable() or hasattr(storage, "is_ours")):
         return
 
@@ -127,7 +132,7 @@ def _map_poison(nbytes: int) -> mmap.mmap:
 
 @functools.cache
 def _poison_tile() -> int:
-    descriptor = os.memfd_create("fake-npu-poison")
+    descriptor = linux.memfd_create("fake-npu-poison")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(bytes([POISON]) * _POISON_TILE_BYTES)
     return descriptor

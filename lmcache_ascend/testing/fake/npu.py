@@ -1,4 +1,4 @@
-"""The module `torch.npu`."""
+"""The fake's `torch.npu` module: devices, streams, graphs and memory statistics."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,15 @@ import torch
 from lmcache_ascend.testing.fake import acl, sleep
 from lmcache_ascend.testing.fake import memory as _memory
 from lmcache_ascend.testing.fake.acl import current_device, device_count, set_device  # noqa: F401
-from lmcache_ascend.testing.fake.imports import absent
+from lmcache_ascend.testing.fake.graphs import (  # noqa: F401
+    ExternalEvent,
+    NPUGraph,
+    graph,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+)
 from lmcache_ascend.testing.fake.streams import (  # noqa: F401
     Event,
     Stream,
@@ -33,12 +41,6 @@ memory = SimpleNamespace(
     NPUPluggableAllocator=sleep.PluggableAllocator,
     use_mem_pool=sleep.use_mem_pool,
 )
-ExternalEvent = Event
-graph = absent("graph capture: pass --enforce-eager")
-
-
-class NPUGraph:
-    pass
 
 
 @contextlib.contextmanager

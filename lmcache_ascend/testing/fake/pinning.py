@@ -1,4 +1,4 @@
-"""`pin_memory`, by wrapping torch's factories: no pinned allocator can be written in Python."""
+"""Provides `pin_memory` by wrapping torch's factories, as Python cannot supply an allocator."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The memory pools behind vllm-ascend's sleep mode. What was put to sleep wakes as poison."""
+"""The memory pools behind vllm-ascend's sleep mode. Memory that slept holds poison on waking."""
 
 import contextlib
 import ctypes
@@ -67,7 +67,8 @@ def patch_allocator(camem: Any) -> None:
     """Supplies what vllm-ascend's allocator takes from its compiled extension."""
 
     def init_module(malloc: Callable[[Handle], None], free: Callable[[int], Handle]) -> None:
-        # Its own callback for a free waits for the device, which queued work cannot do.
+        # vllm-ascend's `free` is replaced, because it waits for the device. A tensor may be freed
+        # by queued work, which cannot wait.
         known = camem.CaMemAllocator.get_instance().pointer_to_data
         _callbacks.update(malloc=malloc, free=lambda address: known.pop(address, None))
 

@@ -20,16 +20,31 @@ def install() -> None:
 
 
 def adjust(arguments: Any) -> None:
-    """The fake cannot capture graphs. A batch size that the user gave stands."""
+    """Changes vLLM's `EngineArgs` in place, to suit the fake NPU.
+
+    The engine runs eagerly unless it is asked for decode graphs. Batch sizes that the user has not
+    set become small.
+    """
     unset = {k: v for k, v in _SMALL_BATCHES.items() if getattr(arguments, k) is None}
     # A batch must hold a token of each request and, without chunking, a whole prompt.
     chunked = arguments.enable_chunked_prefill is not False
     if not chunked or (arguments.max_num_seqs or 0) > _SMALL_BATCHES["max_num_batched_tokens"]:
         unset.pop("max_num_batched_tokens", None)
-    changes = unset if arguments.enforce_eager else unset | {"enforce_eager": True}
+    changes: dict[str, object] = dict(unset)
+    if _asks_for_decode_graphs(arguments.compilation_config):
+        # Nothing is compiled here, so warming up Triton's kernels would only cost time.
+        arguments.kernel_config.enable_jit_warmup = False
+    elif not arguments.enforce_eager:
+        changes["enforce_eager"] = True
     if changes:
         logger.warning("This is the fake NPU, so the engine runs with %s", changes)
         vars(arguments).update(changes)
+
+
+def _asks_for_decode_graphs(compilation: Any) -> bool:
+    """Other graphs need torch.compile, which cannot trace the fake's operators."""
+    graph_mode = getattr(compilation.cudagraph_mode, "name", None)
+    return graph_mode == "FULL_DECODE_ONLY" and compilation.mode == 0
 
 
 def _adjust_servers(arg_utils: Any) -> None:
@@ -53,7 +68,10 @@ def _adjust_offline_engines(llm_engine: Any) -> None:
 
 
 def _inspect_models_in_a_fork(registry: Any) -> None:
-    """vLLM imports everything again in a new process, to spare a device that a fork would break."""
+    """Has vLLM inspect a model's class in a fork, which saves importing everything again.
+
+    vLLM starts a new process because a fork would break a real device. The fake has no such limit.
+    """
     run_in_new_process = registry._run_in_subprocess
 
     def run(inspect: Callable[[], object]) -> object:
@@ -67,7 +85,7 @@ def _inspect_models_in_a_fork(registry: Any) -> None:
             try:
                 return reader.recv()
             except EOFError:
-                return run_in_new_process(inspect)  # which says what is wrong
+                return run_in_new_process(inspect)  # the fork failed, and this reports why
             finally:
                 child.join()
 

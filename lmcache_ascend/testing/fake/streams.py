@@ -68,7 +68,7 @@ _failures: dict[int, BaseException] = {}  # by stream handle
 def _run_queued(ticket: int) -> None:
     handle, work = _queued.pop(ticket)
     try:
-        # The thread that happens to wait must not lend the work its own modes.
+        # The work runs on whichever thread waits, and must not inherit that thread's torch modes.
         with torch.inference_mode(), torch._C.DisableTorchFunction():
             work()
     except BaseException as error:
@@ -152,13 +152,13 @@ class Stream:
         self._device.submit(partial(acl.call, self.device_index, function, *args, self._handle))
 
     def enqueue(self, work: Work) -> None:
-        """Queues work on host views of tensors, which it keeps alive."""
+        """Queues a function that works on host views. Its tensors stay alive until it has run."""
         ticket = next(_tickets)
         _queued[ticket] = self._handle, work
         self._device.submit(partial(_lib.emu_enqueue, self._handle, _run_queued, ticket))
 
     def drain(self) -> None:
-        """Runs what is queued, for an operator that needs the results: the host does not wait."""
+        """Runs what is queued, for an operator that needs it. Not counted as a wait by the host."""
         _lib.emu_drain(self.npu_stream)
         _raise_failure(self._handle)
 

@@ -1,4 +1,4 @@
-"""The installed release's real engine loop and scheduler, with real connectors and no real model.
+"""The rig: the installed vLLM's real engine loop and scheduler, real connectors, and no model.
 
 Every rank runs in this process, on the fake NPU, which must be active before this is imported.
 A stand-in model writes KV as a function of the token prefix, and raises `WrongKV` if it reads

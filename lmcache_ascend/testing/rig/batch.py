@@ -11,15 +11,16 @@ from lmcache_ascend.testing.rig.requests import Request
 class Work:
     """One request's part of a step.
 
-    | read: 0..start | written: start..end | rejected drafts: end..scheduled_end |
+    The model reads the KV of tokens [0, start) and writes that of [start, scheduled_end). Of those
+    written, [end, scheduled_end) are drafts that will be rejected.
     """
 
     request: Request
-    tables: tuple[list[int], ...]
+    tables: tuple[list[int], ...]  # the block ids of each group
     start: int
     end: int
     scheduled_end: int
-    previous_end: int  # of the step before, whose last block holds the running state
+    previous_end: int  # the last step's `scheduled_end`, whose block holds the recurrent state
     has_drafts: bool
     sampled: list[int]
 
@@ -33,7 +34,7 @@ class _Running:
 
 
 class Batch:
-    """Shared by all ranks, since all are given the same scheduler output."""
+    """The running requests. All ranks share one, since all get the same scheduler output."""
 
     def __init__(self, requests: Mapping[str, Request], num_drafts: int) -> None:
         self._requests = requests
@@ -41,6 +42,7 @@ class Batch:
         self._running: dict[str, _Running] = {}
 
     def plan(self, output: Any) -> list[Work]:
+        """Applies a step's scheduler output, and returns the work of each scheduled request."""
         for request_id in output.finished_req_ids:
             self._running.pop(request_id, None)
         for new in output.scheduled_new_reqs:

@@ -13,6 +13,7 @@ from lmcache_ascend.core.groups import Group, Retention
 from lmcache_ascend.testing.rig.compat import build, since
 
 _DTYPE = torch.bfloat16
+_Shapes = Sequence[tuple[int, ...]]  # of one block, in each of a layer's tensors
 _STATE_SHAPES = ((3, 16), (2, 8, 8))
 
 FULL = Group(128)
@@ -25,7 +26,7 @@ class RankCaches:
     """What one rank's runner would hand to its connector, and what the model needs to use it."""
 
     config: Any  # vLLM's KVCacheConfig
-    tensors: dict[str, Any]  # by layer; each has a whole number of rows for each of the blocks
+    tensors: dict[str, Any]  # by layer; a block is a whole number of each tensor's rows
     groups: Sequence[Group]
     slices: Sequence[object]  # by group: ranks with equal values write identical bytes
     draft_layers: frozenset[str] = frozenset()
@@ -88,14 +89,21 @@ class Caches:
             for layers in names
             for name in layers
         ]
-        return specs.KVCacheConfig(self.num_blocks, buffers, groups)
+        interval = getattr(vllm_config.cache_config, "prefix_cache_retention_interval", None)
+        return build(
+            specs.KVCacheConfig,
+            num_blocks=self.num_blocks,
+            kv_cache_tensors=buffers,
+            kv_cache_groups=groups,
+            prefix_cache_retention_interval=interval,
+        )
 
     def _allocate(
-        self, vllm_config: Any, names: list[list[str]], shapes: list[Any], page_bytes: int
+        self, vllm_config: Any, names: list[list[str]], shapes: list[_Shapes], page_bytes: int
     ) -> dict[str, Any]:
         if len(self.groups) == 1 and not (since("0.30") and not vllm_config.model_config.use_mla):
             return {name: self._apart(vllm_config, shapes[0]) for name in names[0]}
-        # Members lie side by side in a page, and all groups overlay the same pages.
+        # A layer's tensors lie side by side in a page, and all groups overlay the same pages.
         page = page_bytes // _DTYPE.itemsize
         buffers = [_empty(self.num_blocks, page) for _ in names[0]]
         tensors = {}
@@ -108,7 +116,8 @@ class Caches:
                 )
         return tensors
 
-    def _apart(self, vllm_config: Any, members: list[tuple[int, ...]]) -> Any:
+    def _apart(self, vllm_config: Any, members: _Shapes) -> Any:
+        """One layer's cache, in memory that it shares with no other layer."""
         torchair = (vllm_config.additional_config or {}).get("torchair_graph_config", {})
         is_latent = vllm_config.model_config.use_mla
         slots, heads, width = members[0]
@@ -125,7 +134,7 @@ def _empty(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=_DTYPE, device=f"npu:{torch.npu.current_device()}")
 
 
-def _block_shapes(group: Group, vllm_config: Any) -> Sequence[tuple[int, ...]]:
+def _block_shapes(group: Group, vllm_config: Any) -> _Shapes:
     model = vllm_config.model_config
     if group.retention is Retention.SNAPSHOT:
         return _STATE_SHAPES

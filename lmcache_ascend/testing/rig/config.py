@@ -49,7 +49,12 @@ def multi(*children: Mapping[str, Any], kv_role: str = "kv_both") -> dict[str, A
     }
 
 
-def write_model(folder: Path, model: Mapping[str, Any], weights: int) -> None:
+def write_model(
+    folder: Path,
+    model: Mapping[str, Any],
+    weights: int,
+    quant_description: Mapping[str, Any] | None = None,
+) -> None:
     common = {
         "architectures": [_ARCHITECTURE],
         "num_hidden_layers": 8,
@@ -58,6 +63,8 @@ def write_model(folder: Path, model: Mapping[str, Any], weights: int) -> None:
         "torch_dtype": "bfloat16",
     }
     (folder / "config.json").write_text(json.dumps(common | dict(model)))
+    if quant_description is not None:
+        (folder / "quant_model_description.json").write_text(json.dumps(dict(quant_description)))
     values = np.array([digest(weights) % 2**20], dtype=np.float32)
     save_file({"weight": values}, folder / "model.safetensors")
 
@@ -87,7 +94,7 @@ def make_config(
 
 
 class StandIn(torch.nn.Module):
-    """Never built. vLLM only asks what it can do, and would ask a real class in a subprocess."""
+    """The model's class, which vLLM only inspects. A real one would cost a subprocess."""
 
     supports_pp = True
     supports_lora = True

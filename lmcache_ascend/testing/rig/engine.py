@@ -24,7 +24,10 @@ _LAYOUT = "LBNHC"  # layer, block, slot, head, content
 
 
 def settle_cache_configs(vllm_config: Any, workers: list[Worker]) -> Any:
-    """What the engine derives from the ranks' caches. Returns the scheduler's KVCacheConfig."""
+    """Updates every config from the ranks' caches, as an engine does at start-up.
+
+    Returns the scheduler's KVCacheConfig.
+    """
     configs, groups = [worker.caches.config for worker in workers], workers[0].caches.groups
     for_scheduler = copy.deepcopy(configs[0])
     if hasattr(kv_cache_utils, "generate_scheduler_kv_cache_config"):
@@ -64,8 +67,8 @@ def start_engine(vllm_config: Any, executor: Executor, kv_cache_config: Any) -> 
                 else (kv_cache_config.num_blocks, 0, kv_cache_config)
             )
 
-    # An engine takes the process for its own: it collects and freezes the heap, and fixes the
-    # environment. Freezing first spares the collection, which takes most of a second.
+    # EngineCore collects and freezes the heap, and caches the environment. Both are undone below,
+    # since tests share the process. Freezing first skips the collection, which is slow.
     gc.freeze()
     try:
         return Core(vllm_config, lambda _: executor, True)
@@ -76,7 +79,7 @@ def start_engine(vllm_config: Any, executor: Executor, kv_cache_config: Any) -> 
 
 
 def allow_images(scheduler: Any) -> None:
-    """The stand-in model has no processor, from which vLLM would size the encoder's budget."""
+    """Gives the scheduler an encoder budget, which vLLM would take from a model's processor."""
     if not scheduler.max_num_encoder_input_tokens:
         scheduler.max_num_encoder_input_tokens = scheduler.max_num_scheduled_tokens
         scheduler.encoder_cache_manager = EncoderCacheManager(scheduler.max_num_scheduled_tokens)
@@ -121,7 +124,10 @@ def step(core: Any) -> tuple[list[Any], bool]:
 
 
 def drop_if_sent_away(scheduler: Any, request_id: str) -> None:
-    """Older RecomputeSchedulers keep a victim's entry for good, and so may never fall idle."""
+    """Removes a request that a RecomputeScheduler has preempted and sent back to the client.
+
+    Older releases keep its entry for good, and so may never fall idle.
+    """
     request = scheduler.requests.get(request_id)
     if request is not None and not request.is_finished():
         del scheduler.requests[request_id]

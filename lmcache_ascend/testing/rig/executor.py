@@ -1,4 +1,4 @@
-"""What vLLM's EngineCore takes for its executor: all the ranks, in this process."""
+"""The executor that the rig gives to vLLM's EngineCore. It runs all the ranks in this process."""
 
 import pickle
 from collections.abc import Callable, Mapping
@@ -60,10 +60,15 @@ class Executor:
     def get_kv_connector_handshake_metadata(self) -> list[dict[Any, Any] | None]:
         replies: list[dict[Any, Any] | None] = []
         for worker in self._workers:
-            key = divmod(worker.rank, self._tensor_ranks) if since("0.23") else worker.rank
             metadata = pickle.loads(pickle.dumps(worker.call("get_handshake_metadata")))
-            replies.append(None if metadata is None else {key: metadata})
+            replies.append(None if metadata is None else {self._key(worker.rank): metadata})
         return replies
+
+    def _key(self, rank: int) -> Any:
+        """A rank's key in the handshake. On 0.22 the ranks of different stages share keys."""
+        if since("0.23"):
+            return divmod(rank, self._tensor_ranks)
+        return rank % self._tensor_ranks if since("0.22") else rank
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
         message = pickle.dumps(scheduler_output)
@@ -126,7 +131,10 @@ class Executor:
         return output
 
     def _check_reads(self, output: Any, batch: list[Work]) -> None:
-        """vLLM discards what a request computes after a reported failure, until it starts over."""
+        """Raises WrongKV for a wrong read, unless the request's load was reported as failed.
+
+        vLLM discards what such a request computes, until it starts the request over.
+        """
         results = getattr(output, "kv_connector_output", None)
         invalid = getattr(results, "invalid_block_ids", None) or set()
         wrong: dict[str, str] = {}

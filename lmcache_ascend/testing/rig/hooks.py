@@ -28,21 +28,23 @@ class Call:
 
 
 class Hooks:
-    """`seconds` and `counts` are by rank and hook. A hook that another one calls is not seen."""
+    """The calls so far. `seconds` and `counts` are by rank and hook, without nested calls."""
 
     def __init__(self) -> None:
         self.seconds: defaultdict[tuple[int | None, str], float] = defaultdict(float)
         self.counts: Counter[tuple[int | None, str]] = Counter()
         self.listeners: list[Callable[[Call], None]] = []
+        self.clock: Callable[[], float] = time.perf_counter
         self._inside = False
 
     def record(self) -> list[Call]:
-        """A list that gains every call from now on."""
+        """Returns a list to which every later call is appended."""
         calls: list[Call] = []
         self.listeners.append(calls.append)
         return calls
 
     def watch(self, connector: Any, rank: int | None) -> None:
+        """Wraps the connector's hooks. `rank` is None for the scheduler's connector."""
         for hook in _HOOKS:
             if hasattr(connector, hook):
                 setattr(connector, hook, self._timed(getattr(connector, hook), rank, hook))
@@ -51,12 +53,12 @@ class Hooks:
         def timed(*arguments: Any, **keywords: Any) -> Any:
             if self._inside:
                 return method(*arguments, **keywords)
-            self._inside, start = True, time.perf_counter()
+            self._inside, start = True, self.clock()
             try:
                 result = method(*arguments, **keywords)
             finally:
                 self._inside = False
-            self.seconds[rank, hook] += time.perf_counter() - start
+            self.seconds[rank, hook] += self.clock() - start
             self.counts[rank, hook] += 1
             for listener in self.listeners:
                 listener(Call(rank, hook, (*arguments, *keywords.values()), result))

@@ -44,7 +44,7 @@ class _Tensor:
         self._noise = np.random.default_rng(seed).integers(256, size=offsets.size, dtype=np.uint8)
 
     def first_wrong(self, table: list[int], hashes: np.ndarray, start: int) -> int | None:
-        """Compares the tokens from `start` on with their hashes."""
+        """Returns the first token from `start` on whose KV does not match its hash, if any."""
         ids, expected, extent = self._bytes_for(table, hashes, start)
         wrong = self.blocks[ids].reshape(-1)[extent] != expected[extent]
         if not wrong.any():
@@ -97,7 +97,7 @@ class Model:
         return all((t.blocks[0] == POISON).all() for _, t in self._target + self._draft)
 
     def prepare(self, output: Any, batch: list[Work]) -> None:
-        """What a runner does to the blocks before a connector's loads start."""
+        """Zeroes and copies blocks as a model runner does before a connector's loads start."""
         self.fill(0, getattr(output, "new_block_ids_to_zero", None) or [])
         for source, target in getattr(output, "kv_cache_block_copies", None) or []:
             for _, tensor in self._target + self._draft:
@@ -157,7 +157,7 @@ def _write(work: Work, tensor: _Tensor, group: Group, table: list[int], hashes: 
     running = table[(work.scheduled_end - 1) // group.span]
     tensor.write([running], hashes[work.end - 1 : work.end], 0)
     boundary = work.end // group.span * group.span
-    if work.has_drafts and boundary > work.start:  # runners keep the state that drafts pass over
+    if work.has_drafts and boundary > work.start:  # runners keep the state at a crossed boundary
         tensor.write([table[boundary // group.span - 1]], hashes[boundary - 1 : boundary], 0)
 
 

@@ -19,7 +19,7 @@ _NAMES = {
 
 
 def load() -> None:
-    """Must come before vLLM's scheduler is imported, since the platform replaces parts of it."""
+    """Call this before importing vLLM's scheduler, since the platform replaces parts of it."""
     if "torch_npu.npu.streams" not in sys.modules:
         add_module("torch_npu.npu.streams", Event=torch.npu.Event, Stream=torch.npu.Stream)
     for module, names in _NAMES.items():

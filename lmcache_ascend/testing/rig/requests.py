@@ -1,4 +1,4 @@
-"""A request, what the stand-in model makes of it, and what became of it."""
+"""The rig's requests: their prompts, the answers to expect, and what happened to them."""
 
 import hashlib
 import random
@@ -45,12 +45,12 @@ class Text:
             state = state * 0x9E3779B97F4A7C15 & _MASK
             state ^= state >> 29
             hashes.append(state)
-        self.hashes = np.array(hashes, dtype=np.uint64)  # [p] covers the tokens up to and with p
+        self.hashes = np.array(hashes, dtype=np.uint64)  # [p] covers the tokens 0 to p inclusive
 
 
 @dataclass
 class Request:
-    """Filled in as the rig steps."""
+    """A request and its progress, which the rig updates at each step."""
 
     id: str
     prompt: list[int]

@@ -37,6 +37,7 @@ class Rig:
     vLLM's `EngineArgs`. `environ` applies to the scheduler and all ranks, and `rank_environ` on
     top of it to single ranks. Engines with equal `model` and `weights` write equal KV. With
     `check_kv` off the model neither writes nor reads, which leaves only the connector's costs.
+    `quant_description` is ModelSlim's, for what upstream makes of it: nothing is quantised.
 
     A real model's step outlasts the store's answer to a save, which is dropped if the next step
     needs its blocks first. So a step here waits for that answer, up to `store_seconds`.
@@ -49,6 +50,7 @@ class Rig:
         caches: CacheFactory | None = None,
         model: Mapping[str, Any] = DENSE,
         weights: int = 0,
+        quant_description: Mapping[str, Any] | None = None,
         drafts: int = 0,
         environ: Mapping[str, str] | None = None,
         rank_environ: Mapping[int, Mapping[str, str]] | None = None,
@@ -67,7 +69,7 @@ class Rig:
         self._is_dead = False
         with ExitStack() as self._cleanup, environment(self._environ):
             folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rig-")))
-            write_model(folder, model, weights)
+            write_model(folder, model, weights, quant_description)
             self.vllm_config = config = make_config(folder, connector, drafts, launch)
             self.workers = [
                 Worker(config, rank, self._environ | dict((rank_environ or {}).get(rank, {})))
@@ -216,7 +218,7 @@ class Rig:
         sides = [c.worker for worker in self.workers for c in ours_in(worker.connector) if c.worker]
         deadline = time.monotonic() + self._store_seconds
         for side in sides:
-            while any(job.copies is None for job in side.saves.reading(None)):
+            while any(save.copies is None for save in side.saves.reading(None)):
                 if time.monotonic() > deadline:
                     return
                 time.sleep(0.0005)

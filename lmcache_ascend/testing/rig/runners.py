@@ -1,4 +1,4 @@
-"""The order in which each release's model runner calls the worker hooks.
+"""Calls the worker's hooks in the order in which each release's model runner does.
 
 Where that order lives in a class of vLLM's that needs no model, the class itself is used.
 """
@@ -34,7 +34,7 @@ class Step:
 
 
 class Runner:
-    """With no connector. `execute` returns what is called once the device has finished the step."""
+    """The runner for an engine with no connector, and the base of the others."""
 
     def __init__(self, vllm_config: Any, caches: RankCaches) -> None:
         self.vllm_config, self.caches = vllm_config, caches
@@ -45,6 +45,7 @@ class Runner:
         pass
 
     def execute(self, step: Step) -> Callable[[], Any]:
+        """Queues the step. Call the result for the output, once the device has finished it."""
         step.prepare()
         step.forward()
         step.draft()
@@ -58,7 +59,7 @@ class Runner:
                 connector.save_kv_layer(name, cache, SimpleNamespace())
 
     def dummy_batch(self) -> None:
-        """Binds nothing, but still passes through the attention layers."""
+        """An idle data-parallel rank's step: no metadata is bound, but the layer hooks run."""
         self.layer_hooks()
 
 
@@ -87,7 +88,7 @@ class ModelRunner092:
 
 
 class PatchedModelRunner092(ModelRunner092):
-    """With the calls that many images add: none on a step without tokens, and no registration."""
+    """0.9.2rc1 as many images patch it: no hook in a step without tokens, and no registration."""
 
     def forward(self, scheduler_output: Any) -> None:
         self.maybe_setup_kv_connector(scheduler_output)
@@ -107,7 +108,7 @@ class PatchedModelRunner092(ModelRunner092):
 
 
 class Runner092(Runner):
-    """Runs the worker class that the launch line names."""
+    """0.9.2rc1. It runs the worker class that the launch line names."""
 
     model_runner_class = ModelRunner092
 
@@ -135,7 +136,7 @@ class PatchedRunner092(Runner092):
 
 
 class Runner011(Runner):
-    """Saves before the drafter runs, and clears only after a sampled step."""
+    """0.11. It saves before the drafter runs, and clears metadata only after a sampled step."""
 
     def start(self) -> None:
         get_kv_transfer_group().register_kv_caches(self.caches.tensors)
@@ -158,7 +159,7 @@ class Runner011(Runner):
 
 
 class RunnerV1(Runner):
-    """0.18 to 0.30."""
+    """vLLM's first model runner, in 0.18 to 0.30."""
 
     def start(self) -> None:
         get_kv_transfer_group().register_kv_caches(self.caches.tensors)
@@ -188,7 +189,7 @@ class RunnerV1(Runner):
 
 
 class RunnerV2(Runner):
-    """0.35, and 0.30 if it is asked for."""
+    """vLLM's second model runner, in 0.35, and in 0.30 if it is asked for."""
 
     def start(self) -> None:
         from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector

@@ -5,11 +5,12 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from vllm import forward_context
+from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 
@@ -21,8 +22,17 @@ from lmcache_ascend.testing.rig.model import POISON, Model
 from lmcache_ascend.testing.rig.runners import Runner, Step
 
 
+class _Global(NamedTuple):
+    """A variable of vLLM's that has a different value in each rank's process."""
+
+    module: ModuleType
+    name: str
+    value: object
+
+
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets these environment variables for the `with` block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -36,7 +46,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def shut_down(connector: Any) -> None:
-    """The oldest MultiConnector has no such hook, and leaves its children to the process's end."""
+    """Calls `shutdown`, on each child in the case of the oldest MultiConnector, which lacks it."""
     has_hook = hasattr(connector, "shutdown")
     for each in [connector] if has_hook else getattr(connector, "_connectors", []):
         getattr(each, "shutdown", lambda: None)()
@@ -59,7 +69,7 @@ class Worker:
     @contextmanager
     def process(self) -> Iterator[None]:
         """Makes this process look like the rank's own. Call its connector only in here."""
-        values = [*self._globals, (kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector)]
+        values = [*self._globals, _Global(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector)]
         before = [(module, name, getattr(module, name, None)) for module, name, _ in values]
         device = torch.npu.current_device()
         try:
@@ -82,7 +92,7 @@ class Worker:
             self.model.fill(POISON)
 
     def start(self, runner: type[Runner], hooks: Hooks) -> None:
-        with self.process():
+        with self.process(), set_current_vllm_config(self.vllm_config):
             build(
                 kv_transfer_state.ensure_kv_transfer_initialized,
                 vllm_config=self.vllm_config,
@@ -133,7 +143,7 @@ class Worker:
         return lambda: self._stream.enqueue(lambda: phase(self.model, *arguments))
 
 
-def _process_globals(vllm_config: Any) -> list[tuple[Any, str, Any]]:
+def _process_globals(vllm_config: Any) -> list[_Global]:
     parallel = vllm_config.parallel_config
     stage, tensor_rank = divmod(parallel.rank, parallel.tensor_parallel_size)
     context = build(
@@ -146,7 +156,7 @@ def _process_globals(vllm_config: Any) -> list[tuple[Any, str, Any]]:
     engine_id = getattr(vllm_config.kv_transfer_config, "engine_id", None)
 
     def group(rank: int, size: int) -> Any:
-        """Has what the engine itself uses, and no collective that a connector could."""
+        """A process group with only what the engine uses, so a connector's collective fails."""
         return SimpleNamespace(
             rank=parallel.rank,
             local_rank=parallel.rank,
@@ -160,10 +170,10 @@ def _process_globals(vllm_config: Any) -> list[tuple[Any, str, Any]]:
         )
 
     return [
-        (forward_context, "_forward_context", context),
-        (parallel_state, "_WORLD", group(parallel.rank, parallel.world_size)),
-        (parallel_state, "_TP", group(tensor_rank, parallel.tensor_parallel_size)),
-        (parallel_state, "_PP", group(stage, parallel.pipeline_parallel_size)),
+        _Global(forward_context, "_forward_context", context),
+        _Global(parallel_state, "_WORLD", group(parallel.rank, parallel.world_size)),
+        _Global(parallel_state, "_TP", group(tensor_rank, parallel.tensor_parallel_size)),
+        _Global(parallel_state, "_PP", group(stage, parallel.pipeline_parallel_size)),
     ]
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import mmap
 import os
@@ -10,11 +11,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store.objects import Kind, object_name
-from lmcache_ascend.store.tiers import format, tier
-from lmcache_ascend.store.tiers.disk import Disk
-from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.protocol.messages import CancelLease, Clear, LookupReply, Status
+from lmcache_ascend.store.objects import ObjectSpec
+from lmcache_ascend.store.tiers import Item, ReadResult, format
+from lmcache_ascend.store.tiers.disk import DiskTier
 from tests.store.peers import PAGE, dense, hybrid, prompt
 
 A, B, C = (prompt(name, 8) for name in "abc")
@@ -42,8 +42,8 @@ def fill(start, *prompts, **options):
 
 
 def path_of(directory, key):
-    name = object_name(key, Kind.of(dense(), dense().groups[0]))
-    return Path(Disk(str(directory), 0).path(name))
+    name = ObjectSpec.of(dense(), dense().groups[0]).object_name(key)
+    return Path(DiskTier(str(directory), 0).path(name))
 
 
 def on_disk(directory, keys):
@@ -64,9 +64,9 @@ def test_lookups_for_one_prefix_share_its_reads(start):
     fill(start, A)
     store, rank = start()
     leases = [rank.ask(A) for _ in range(3)]
-    rank.send(p.Cancel(leases[0]))
+    rank.send(CancelLease(leases[0]))
     for _ in range(2):
-        found = rank.expect(p.Found)
+        found = rank.expect(LookupReply)
         rank.verify(found, A)
         assert found.end_chunk == 8
     assert store.settle().counts["fetched_objects"] == 8
@@ -176,21 +176,21 @@ def test_a_damaged_file_is_a_miss_is_counted_and_heals(start, tmp_path, damage):
 )
 @given(st.binary(min_size=1, max_size=80), st.integers(0, 150), st.integers(0, 9), st.binary())
 def test_the_readers_accept_nothing_but_what_was_written(tmp_path, data, start, length, patch):
-    disk, name = Disk(str(tmp_path), 2**20), bytes(32)
+    disk, name = DiskTier(str(tmp_path), 2**20), bytes(32)
     good = data + format.trailer(name, memoryview(data))
     stored = good[:start] + patch + good[start + length :]
     Path(disk.path(name)).parent.mkdir(parents=True, exist_ok=True)
     Path(disk.path(name)).write_bytes(stored)
     into = memoryview(bytearray(len(data)))
-    assert (disk.read([Item(name, 0, into)]) == [Outcome.READ]) == (stored == good)
+    assert (disk.read([Item(name, 0, into)]) == [ReadResult.INTACT]) == (stored == good)
     assert format.unpack(name, memoryview(stored), into) == (stored == good)
 
 
 def test_an_object_of_many_pieces_reads_back(tmp_path):
-    disk, data = Disk(str(tmp_path), 2**30), os.urandom(2 * format.PIECE_BYTES + 5)
+    disk, data = DiskTier(str(tmp_path), 2**30), os.urandom(2 * format.PIECE_BYTES + 5)
     disk.write([Item(bytes(32), 0, memoryview(data))], [])
     into = bytearray(len(data))
-    assert disk.read([Item(bytes(32), 0, memoryview(into))]) == [Outcome.READ] and into == data
+    assert disk.read([Item(bytes(32), 0, memoryview(into))]) == [ReadResult.INTACT] and into == data
 
 
 def test_files_are_private_and_those_of_others_are_never_touched(start, tmp_path):
@@ -213,8 +213,8 @@ def test_files_are_private_and_those_of_others_are_never_touched(start, tmp_path
     rank.save(B)
     store.settle()
     assert stat.S_IMODE(path_of(tmp_path, B[0]).stat().st_mode) == 0o660
-    rank.send(p.Clear())
-    assert [each.used_bytes for each in rank.expect(p.Status).tiers] == [0, 0]
+    rank.send(Clear())
+    assert [each.used_bytes for each in rank.expect(Status).tiers] == [0, 0]
     assert rank.hit(B)[0] == 0 and all(path.exists() for path in others)
 
 
@@ -258,13 +258,13 @@ def test_files_removed_under_a_running_store_come_back_with_their_next_hit(start
 
 
 def test_a_lower_limit_frees_a_full_disk(start, tmp_path, monkeypatch):
-    def create_unless_full(disk, create=Disk._create_incoming):
+    def create_unless_full(disk, create=DiskTier._create_incoming):
         if sum(on_disk(tmp_path, A)) > 4:
             raise OSError(errno.ENOSPC, "full")
         return create(disk)
 
     fill(start, A)
-    monkeypatch.setattr(Disk, "_create_incoming", create_unless_full)
+    monkeypatch.setattr(DiskTier, "_create_incoming", create_unless_full)
     assert start(files=4)[0].settle().tiers[1].problem is None
     assert on_disk(tmp_path, A) == [True] * 4 + [False] * 4
 
@@ -275,7 +275,7 @@ def test_a_disk_that_cannot_be_written_still_gives_its_hits(start, monkeypatch):
 
     fill(start, A)
     store, rank = start()
-    monkeypatch.setattr(Disk, "_create_incoming", refuse)
+    monkeypatch.setattr(DiskTier, "_create_incoming", refuse)
     rank.save(B)
     status = store.settle()
     assert "No space left on device; free some space" in status.tiers[1].problem
@@ -289,7 +289,7 @@ def hang(monkeypatch):
     release, blocked = threading.Event(), []
 
     def install(method, when=lambda *arguments: True):
-        real = getattr(Disk, method)
+        real = getattr(DiskTier, method)
 
         def wait(*arguments):
             if when(*arguments):
@@ -297,7 +297,7 @@ def hang(monkeypatch):
                 release.wait()
             return real(*arguments)
 
-        monkeypatch.setattr(Disk, method, wait)
+        monkeypatch.setattr(DiskTier, method, wait)
         return blocked, release
 
     yield install
@@ -312,14 +312,14 @@ def test_hits_in_memory_do_not_wait_behind_a_hung_disk(start, hang):
     rank.ask(B, seconds=1000)
     store.wait_for(lambda status: blocked)
     rank.ask(A[:4], seconds=100)
-    assert rank.take(p.Found).end_chunk == 4
+    assert rank.take(LookupReply).end_chunk == 4
     store.advance(11)
     rank.ask(A, seconds=100)
-    assert rank.take(p.Found).end_chunk == 4
+    assert rank.take(LookupReply).end_chunk == 4
     store.advance(50)
     assert "no answer within 60 s" in rank.usage().tier_problems["disk"]
     rank.ask(C)
-    assert rank.take(p.Found).miss_reason == "tier_down"
+    assert rank.take(LookupReply).miss_reason == "tier_down"
     release.set()
     store.settle()
     store.advance(10)
@@ -330,14 +330,14 @@ def test_the_deadline_gives_what_has_arrived_and_a_stuck_read_keeps_its_memory(
     start, hang, monkeypatch
 ):
     fill(start, A)
-    monkeypatch.setitem(tier._THREADS, tier.Lane.READ, 8)
+    one_by_one = dataclasses.replace(DiskTier.capabilities, max_reads=8, read_batch_bytes=1)
+    monkeypatch.setattr(DiskTier, "capabilities", one_by_one)
     store, rank = start()
-    monkeypatch.setattr(Disk, "read_batch_bytes", 1)
     blocked, release = hang("read", when=lambda disk, items: items[0].depth >= 6)
     rank.ask(A, seconds=100)
     store.wait_for(lambda status: status.objects == 3 and len(blocked) == 5)
     store.advance(100)
-    found = rank.expect(p.Found)
+    found = rank.expect(LookupReply)
     assert (found.end_chunk, found.miss_reason) == (3, "deadline")
     store.advance(1000)
     assert min(rank.save(A)[3:]) >= 8 * PAGE
@@ -379,8 +379,8 @@ def test_the_stored_sample_of_format_1_is_still_read(start, tmp_path):
 @pytest.mark.parametrize("misalignment", [0, 8])
 @pytest.mark.parametrize("flipped", [None, 0, -1])
 def test_a_large_file_outside_the_page_cache(tmp_path, monkeypatch, misalignment, flipped):
-    monkeypatch.setattr("lmcache_ascend.store.tiers.disk._is_cold", lambda fd, offset: True)
-    disk, name, data = Disk(str(tmp_path), 2**30), bytes(32), os.urandom((5 << 20) + 100)
+    monkeypatch.setattr("lmcache_ascend.linux.read_would_wait", lambda fd, offset: True)
+    disk, name, data = DiskTier(str(tmp_path), 2**30), bytes(32), os.urandom((5 << 20) + 100)
     disk.open()
     disk.write([Item(name, 0, memoryview(data))], [])
     if flipped is not None:
@@ -391,5 +391,5 @@ def test_a_large_file_outside_the_page_cache(tmp_path, monkeypatch, misalignment
 
     (outcome,) = disk.read([Item(name, 0, into)])
 
-    assert outcome is (Outcome.READ if flipped is None else Outcome.DAMAGED)
+    assert outcome is (ReadResult.INTACT if flipped is None else ReadResult.DAMAGED)
     assert (into == data) == (flipped is None)

@@ -8,11 +8,10 @@ import sys
 import pytest
 
 from lmcache_ascend.config import Settings
-from lmcache_ascend.store import protocol as p
-from lmcache_ascend.store.objects import Kind, object_name
-from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.specs import make_backends
-from lmcache_ascend.store.tiers.tier import Item, Outcome
+from lmcache_ascend.protocol.messages import LookupReply, Usage
+from lmcache_ascend.store.objects import ObjectSpec
+from lmcache_ascend.store.tiers import Item, ReadResult, format
+from lmcache_ascend.store.tiers.factory import make_tiers
 from lmcache_ascend.testing.remotes import HOST, S3, SECRET, Mooncake, Valkey
 from lmcache_ascend.testing.store import PrivateStore, wait_until
 from tests.store.peers import PAGE, connect, dense, hybrid, prompt
@@ -50,7 +49,7 @@ def fill(host, *arguments, **options):
 
 
 def name_of(key):
-    name = object_name(key, Kind.of(dense(), dense().groups[0]))
+    name = ObjectSpec.of(dense(), dense().groups[0]).object_name(key)
     return f"{format.NAMESPACE}@00000000@0@{name.hex()}"
 
 
@@ -76,7 +75,7 @@ def test_a_decode_host_waits_for_what_prefill_is_still_saving(host, valkey):
     prefill.save(A[:3])
     decode_store.wait_for(lambda status: status.objects == 3)
     prefill.save(A)
-    found = decode.expect(p.Found)
+    found = decode.expect(LookupReply)
     decode.verify(found, A)
     assert found.tiers == ["remote"] * 8
 
@@ -114,7 +113,7 @@ def test_the_remote_tier_makes_up_for_the_disk_and_refills_it(host, valkey, tmp_
 def test_eviction_between_lookup_and_read_is_a_plain_miss(host, valkey, client, monkeypatch):
     fill(host, valkey.url)
     store, rank = host(valkey.url)
-    adapter = store.store._lower.tiers[0].backend._connection._adapter
+    adapter = store.store.lower.runners[0].tier._connection._adapter
     load = adapter.submit_load_task
 
     def evict_then_load(*arguments):
@@ -123,7 +122,7 @@ def test_eviction_between_lookup_and_read_is_a_plain_miss(host, valkey, client, 
 
     monkeypatch.setattr(adapter, "submit_load_task", evict_then_load)
     assert rank.hit(A) == (4, "never_seen")
-    assert rank.usage() == p.Usage(
+    assert rank.usage() == Usage(
         {"memory": 7 * PAGE}, {"memory": 64 * PAGE}, 0, {"remote": None}, 0
     )
 
@@ -154,11 +153,11 @@ def test_a_prefix_that_the_server_has_lost_is_written_again_when_used(host, valk
 def test_a_read_that_fails_deletes_nothing(host, valkey, monkeypatch, failures, hit):
     fill(host, valkey.url)
     store, rank = host(valkey.url)
-    connection = store.store._lower.tiers[0].backend._connection
+    connection = store.store.lower.runners[0].tier._connection
     get, fails = connection.get, iter([True] * failures)
 
     def flaky(items):  # as LMCache's adapters report an error
-        return [Outcome.MISSING] * len(items) if next(fails, False) else get(items)
+        return [ReadResult.MISSING] * len(items) if next(fails, False) else get(items)
 
     monkeypatch.setattr(connection, "get", flaky)
     assert rank.hit(A) == hit
@@ -204,7 +203,7 @@ def test_failed_attempts_to_connect_leave_no_descriptor_or_thread(valkey):
     def count():
         return len(os.listdir("/proc/self/fd")) + len(os.listdir("/proc/self/task"))
 
-    (remote,) = make_backends(Settings(remote_url=valkey.url.replace(SECRET, "x"), tier_timeout=30))
+    (remote,) = make_tiers(Settings(remote_url=valkey.url.replace(SECRET, "x"), tier_timeout=30))
     fail_to_open()
     before = count()
     gc.disable()  # the store collects rarely
@@ -244,7 +243,7 @@ def test_s3_is_shared_checked_and_reconnected(host, tmp_path, monkeypatch):
         assert host(server.url, shard, pages=8192)[1].load(A).tiers == ["remote"] * 2
 
         fill(host, server.url)
-        remote = store.store._lower.tiers[0].backend
+        remote = store.store.lower.runners[0].tier
         name = bytes.fromhex(name_of(A[3]).rpartition("@")[2])
         with monkeypatch.context() as patch:
             patch.setattr(format, "trailer", lambda *arguments: bytes(format.TRAILER_BYTES))

@@ -2,7 +2,7 @@ import pytest
 
 from lmcache_ascend.config import Settings, hide_secrets
 from lmcache_ascend.config.remote_url import translate
-from lmcache_ascend.store.tiers.specs import describe_tiers
+from lmcache_ascend.config.tiers import tier_specs
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,10 @@ def test_urls_and_lmcache_s_options_become_specs(url, options, expected):
 def test_descriptions_and_errors_hold_no_secret():
     spec = {"type": "plugin", "base_path": "x://me:hush@a", "params": {"api_key": "quiet"}}
     settings = Settings(remote_url="redis://:hush@a:1", l2_adapters=(spec,))
-    assert describe_tiers(settings) == ("valkey at a:1", "plugin at x://***@a")
+    assert [tier.description for tier in tier_specs(settings)] == [
+        "valkey at a:1",
+        "plugin at x://***@a",
+    ]
     assert hide_secrets("bad key quiet for y://u:hush@b", spec) == "bad key *** for y://***@b"
     azure = {"account_key": "first", "connection_string": "second", "password": "a"}
     assert hide_secrets("first, second and a", azure) == "***, *** and ***"

@@ -1,6 +1,7 @@
-"""Everything but token ids that decides a chunk's bytes: the model, and a request's other inputs.
+"""Everything but token ids that decides a chunk's bytes, and so goes into its key.
 
-vLLM's releases name these things differently, so the code goes by which attributes exist.
+`model.py` covers what is the same for a whole engine, and `request.py` what each request adds.
+docs/keys.md lists both for operators.
 """
 
 from lmcache_ascend.integration.vllm.identity.model import model_identity

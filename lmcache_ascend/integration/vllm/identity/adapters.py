@@ -1,96 +1,106 @@
-"""LoRA adapters by content.
+"""Identifies LoRA adapters by their content.
 
-Workers read an adapter's files when they first need it and then go by its integer id, so the
-files tell what a worker holds only while they stay as they were.
+A worker reads an adapter's files when it first needs them, and from then on goes by the adapter's
+integer id. So the files show what the workers hold only for as long as they stay unchanged.
 """
 
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from lmcache_ascend.core.keys import digest
+from lmcache_ascend.integration.vllm.compat import options
+from lmcache_ascend.integration.vllm.compat.request import Adapter
+from lmcache_ascend.integration.vllm.compat.types import VllmConfig
 from lmcache_ascend.integration.vllm.identity import weights
 from lmcache_ascend.integration.vllm.identity.content import UnknownContent, content_digest
-from lmcache_ascend.integration.vllm.identity.model import chosen_options
 from lmcache_ascend.log import get_logger
 
 logger = get_logger(__name__)
 
-_LORA_OPTIONS = (
-    "target_modules",
-    "enable_tower_connector_lora",
-    "enable_mixed_moe_lora_format",
-    "enable_moe_shared_loras",
-)
+
+class _Stamp(NamedTuple):
+    """Changes whenever a file is written or replaced."""
+
+    inode: int
+    size: int
+    changed_ns: int
 
 
 @dataclass(frozen=True)
-class _Load:
-    lora_path: str
+class _AdapterFiles:
+    """An adapter's files as they were when its first request arrived."""
+
+    path: str
     files: list[Path]
-    stamps: list[tuple[int, int, int]]
+    stamps: list[_Stamp]
     digest: bytes
 
 
 class Adapters:
-    def __init__(self, lora_config: Any) -> None:
-        dtype = str(getattr(lora_config, "lora_dtype", None))
-        self._options = content_digest([dtype, chosen_options(lora_config, _LORA_OPTIONS)])
-        self._started_ns = time.time_ns()
-        self._loads: dict[int, _Load | None] = {}  # None: what the workers hold is unknown
-        self._first_content: dict[str, bytes] = {}
+    """The adapters that one engine has been asked for."""
 
-    def digest(self, lora: Any) -> bytes:
-        """Costs a `stat` for each file, but for the first request after a load."""
-        number = lora.lora_int_id
-        load = self._loads.get(number)
-        if load is not None and _is_current(load, lora):
-            return load.digest
-        if number not in self._loads or getattr(lora, "load_inplace", False):
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        dtype = options.lora_dtype(vllm_config)
+        self._options = content_digest([dtype, options.of_lora(vllm_config)])
+        self._started_ns = time.time_ns()
+        self._by_id: dict[int, _AdapterFiles | None] = {}  # None: what the workers hold is unknown
+        self._first_content: dict[str, bytes] = {}  # by name
+
+    def digest(self, adapter: Adapter) -> bytes:
+        """Stands for the weights that the workers hold. Raises UnknownContent if in doubt.
+
+        The first call for an id fingerprints the files. Later calls cost a `stat` for each file.
+        """
+        known = self._by_id.get(adapter.id)
+        if known is not None and _is_current(known, adapter):
+            return known.digest
+        if adapter.id not in self._by_id or adapter.reloads:
             try:
-                self._loads[number] = load = self._read(lora)
-                return load.digest
+                self._by_id[adapter.id] = known = self._read(adapter)
+                return known.digest
             except weights.NotDownloaded:
-                raise  # a worker is about to fetch it
+                raise  # a worker is about to download it, so the next request tries again
             except (UnknownContent, OSError) as error:
-                self._give_up(lora, f"cannot be read ({error!r})")
-        elif load is not None:
-            self._give_up(lora, "changed while it was loaded")
+                self._give_up(adapter, f"cannot be read ({error!r})")
+        elif known is not None:
+            self._give_up(adapter, "changed while it was loaded")
         raise UnknownContent("the adapter's weights are unknown")
 
-    def _give_up(self, lora: Any, reason: str) -> None:
-        if self._loads.get(lora.lora_int_id, True) is not None:
+    def _give_up(self, adapter: Adapter, reason: str) -> None:
+        has_warned = adapter.id in self._by_id and self._by_id[adapter.id] is None
+        if not has_warned:
             logger.warning(
                 "LoRA adapter %.200r %s. Its requests are not cached until it is unloaded and "
                 "loaded again.",
-                lora.lora_name,
+                adapter.name,
                 reason,
             )
-        self._loads[lora.lora_int_id] = None
+        self._by_id[adapter.id] = None
 
-    def _read(self, lora: Any) -> _Load:
-        folder = weights.locate(lora.lora_path)
+    def _read(self, adapter: Adapter) -> _AdapterFiles:
+        folder = weights.locate(adapter.path)
         files = weights.checkpoint_files(folder)
         stamps = _stamps(files)
-        is_fused = getattr(lora, "is_3d_lora_weight", False)
-        content = digest(self._options, weights.fingerprint(folder), b"%d" % is_fused)
-        # Workers may have read the files before they were last written, and vLLM's own prefix
-        # cache goes by the name. KV that may stem from other weights stays with this one load.
-        written_ns = max(folder.lstat().st_ctime_ns, *(stamp[-1] for stamp in stamps))
-        first_content = self._first_content.setdefault(lora.lora_name, content)
+        content = digest(self._options, weights.fingerprint(folder), b"%d" % adapter.is_3d)
+        # If the files were written after the engine started, a worker may hold their older content.
+        # If the name has stood for other content, vLLM's prefix cache may hold KV of that content.
+        # In both cases a random digest keeps this adapter's KV from being shared.
+        written_ns = max(folder.lstat().st_ctime_ns, *(stamp.changed_ns for stamp in stamps))
+        first_content = self._first_content.setdefault(adapter.name, content)
         if written_ns > self._started_ns or content != first_content:
             content = os.urandom(32)
-        return _Load(lora.lora_path, files, stamps, content)
+        return _AdapterFiles(adapter.path, files, stamps, content)
 
 
-def _is_current(load: _Load, lora: Any) -> bool:
+def _is_current(known: _AdapterFiles, adapter: Adapter) -> bool:
     try:
-        return load.lora_path == lora.lora_path and _stamps(load.files) == load.stamps
+        return known.path == adapter.path and _stamps(known.files) == known.stamps
     except OSError:
         return False
 
 
-def _stamps(files: list[Path]) -> list[tuple[int, int, int]]:
-    return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(os.stat, files)]
+def _stamps(files: list[Path]) -> list[_Stamp]:
+    return [_Stamp(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(os.stat, files)]

@@ -8,16 +8,17 @@ from blake3 import blake3
 
 from lmcache_ascend.core.keys import digest
 
-# Images are hashed on the scheduler's thread; past this size, starting threads pays.
+# Images are hashed on the scheduler's thread. From this size, several threads are faster than one.
 _THREADED_BYTES = 4 << 20
 _THREADS = 4
 
 
 class UnknownContent(Exception):
-    """What the model will be given cannot be told from here."""
+    """This process cannot tell which weights or inputs the model will be given."""
 
 
-def content_digest(value: Any) -> bytes:
+def content_digest(value: object) -> bytes:
+    """Raises UnknownContent for a type that has no digest, and for a tensor on a device."""
     if isinstance(value, str):
         return digest(b"str", value.encode("utf-8", "surrogatepass"))
     if isinstance(value, bytes):
@@ -28,7 +29,7 @@ def content_digest(value: Any) -> bytes:
         return digest(b"map", *sorted(content_digest(pair) for pair in value.items()))
     if isinstance(value, list | tuple):
         return digest(b"list", *map(content_digest, value))
-    # Whoever made a tensor has imported its library.
+    # Neither library is imported here: a value can be a tensor only if its library is loaded.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.Tensor):
         if value.device.type != "cpu":

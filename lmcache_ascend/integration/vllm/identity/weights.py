@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from lmcache_ascend.core.keys import digest
 from lmcache_ascend.integration.vllm.identity.content import UnknownContent
@@ -16,7 +16,8 @@ SAMPLES_PER_TENSOR = 4
 SAMPLE_BYTES = 4096
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
-_SAFETENSORS = ("*.safetensors", "optional/*.safetensors")  # ModelSlim's rotations are the second
+# ModelSlim keeps its rotation matrices in `optional/`.
+_SAFETENSORS = ("*.safetensors", "optional/*.safetensors")
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")
 # Files that say how the tensors are used. The model's own configuration comes from vLLM.
@@ -31,6 +32,18 @@ _DESCRIPTIONS = (
 
 class NotDownloaded(UnknownContent):
     """The name is no local path, and the hub's cache does not hold all of it yet."""
+
+
+class _Span(NamedTuple):
+    """A range of bytes in a file."""
+
+    start: int
+    end: int
+
+
+class _Contents(NamedTuple):
+    header: bytes  # the names, types and sizes of the file's tensors
+    tensors: list[_Span]
 
 
 def locate(name: str, revision: str | None = None, download_dir: str | None = None) -> Path:
@@ -49,7 +62,7 @@ def locate(name: str, revision: str | None = None, download_dir: str | None = No
 
 
 def checkpoint_files(path: Path, pickled: bool = False) -> list[Path]:
-    """The files that decide a checkpoint's weights. `pickled` passes over safetensors."""
+    """The files that decide a checkpoint's weights. `pickled` ignores safetensors files."""
     if path.is_file():
         return [path]
     weights = _weight_files(path, pickled)
@@ -59,6 +72,7 @@ def checkpoint_files(path: Path, pickled: bool = False) -> list[Path]:
 
 
 def fingerprint(path: Path, pickled: bool = False) -> bytes:
+    """A digest of `checkpoint_files`. Raises UnknownContent or OSError if one cannot be read."""
     parts = []
     for file in checkpoint_files(path, pickled):
         name = "" if file == path else os.path.relpath(file, path)
@@ -80,7 +94,7 @@ def _cached_snapshot(name: str, revision: str | None, download_dir: str | None) 
         )
     from huggingface_hub import snapshot_download
 
-    # vLLM fetches only the files that it needs, so the snapshot is never whole.
+    # vLLM downloads only the files that it needs, so no particular file is asked for here.
     return snapshot_download(
         name, revision=revision, cache_dir=download_dir, local_files_only=True, ignore_patterns="*"
     )
@@ -98,7 +112,7 @@ def _weight_files(folder: Path, pickled: bool) -> set[Path]:
 
 
 def _indexed_shards(folder: Path) -> set[Path]:
-    """An index may name shards in other folders."""
+    """The weight files that the folder's indexes name, which may be in other folders."""
     names: set[str] = set()
     for index in _matching(folder, ("*.safetensors.index.json",)):
         try:
@@ -126,41 +140,45 @@ def _file_digest(path: Path) -> bytes:
                 hasher.update(block)
             return hasher.digest()
         hasher.update(digest(header))
-        samples = [sample for start, end in sorted(tensors) for sample in _samples(start, end)]
-        # Announced first, so that a network file system fetches them side by side.
-        for offset, length in samples:
-            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
-        for offset, length in samples:
-            sample = os.pread(file.fileno(), length, offset)
-            if len(sample) < length:
+        samples = [sample for tensor in sorted(tensors) for sample in _samples(tensor)]
+        # All reads are announced first, so that a network file system fetches them in parallel.
+        for start, end in samples:
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_WILLNEED)
+        for start, end in samples:
+            sample = os.pread(file.fileno(), end - start, start)
+            if len(sample) < end - start:
                 raise ValueError("the file ends before its last tensor")
             hasher.update(sample)
     return hasher.digest()
 
 
-def _safetensors_contents(file: BinaryIO) -> tuple[bytes, list[tuple[int, int]]]:
+def _safetensors_contents(file: BinaryIO) -> _Contents:
     length = int.from_bytes(file.read(8), "little")
     if length > _MAX_HEADER_BYTES:
         raise ValueError("no safetensors header")
     header = file.read(length)
     entries = json.loads(header)
     spans = [entries[name]["data_offsets"] for name in entries if name != "__metadata__"]
-    return header, [(8 + length + start, 8 + length + end) for start, end in spans]
+    data = 8 + length
+    return _Contents(header, [_Span(data + start, data + end) for start, end in spans])
 
 
-def _zip_contents(file: BinaryIO) -> tuple[bytes, list[tuple[int, int]]]:
+def _zip_contents(file: BinaryIO) -> _Contents:
     """`torch.save` writes a zip archive, with one member and its checksum for each tensor."""
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
     header = json.dumps([(m.filename, m.file_size, m.CRC) for m in members]).encode()
-    return header, [(m.header_offset, m.header_offset + m.compress_size) for m in members]
+    spans = [_Span(m.header_offset, m.header_offset + m.compress_size) for m in members]
+    return _Contents(header, spans)
 
 
-def _samples(start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Offsets and lengths: all of a small tensor, else evenly from its first byte to its last."""
+def _samples(tensor: _Span) -> Iterator[_Span]:
+    """All of a small tensor. Of a large one, even samples from its first byte to its last."""
+    start, end = tensor
     if end - start > SAMPLES_PER_TENSOR * SAMPLE_BYTES:
         room = end - start - SAMPLE_BYTES
         for index in range(SAMPLES_PER_TENSOR):
-            yield start + room * index // (SAMPLES_PER_TENSOR - 1), SAMPLE_BYTES
+            offset = start + room * index // (SAMPLES_PER_TENSOR - 1)
+            yield _Span(offset, offset + SAMPLE_BYTES)
     elif end > start:
-        yield start, end - start
+        yield tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,11 @@ def _write_slots(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     real = slots >= 0  # padding has a negative slot
     slots, block_size = slots[real].long(), cache.shape[1]
     cache[slots // block_size, slots % block_size] = rows[real]
+
+
+def _by_token(nz_cache: Tensor) -> Tensor:
+    """Views [blocks, heads, head size / 32, block size, 32] with the block's tokens second."""
+    return nz_cache.permute(0, 3, 1, 2, 4)
 
 
 def _read_tokens(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
@@ -59,11 +65,15 @@ def npu_scatter_pa_kv_cache(
     key_cache: Tensor,
     value_cache: Tensor,
     slot_mapping: Tensor,
-    cache_mode: str = "Norm",
+    cache_mode: str | None = None,
 ) -> None:
-    assert cache_mode == "Norm", cache_mode
-    _write_slots(key_cache, slot_mapping, key)
-    _write_slots(value_cache, slot_mapping, value)
+    """A cache with five dimensions is in NZ order, which is how C8 keeps its int8 cache."""
+    is_nz = key_cache.dim() == 5
+    assert cache_mode in (None, "PA_NZ" if is_nz else "Norm"), cache_mode
+    for rows, cache in (key, key_cache), (value, value_cache):
+        if is_nz:
+            rows, cache = rows.unflatten(-1, (-1, cache.shape[-1])), _by_token(cache)
+        _write_slots(cache, slot_mapping, rows)
 
 
 @queued_operator
@@ -87,11 +97,50 @@ def npu_gather_pa_kv_cache(
 
 @operator
 def npu_fused_infer_attention_score(
+    query: Tensor, key: Tensor, value: Tensor, *, input_layout: str, **options: Any
+) -> tuple[Tensor, Tensor]:
+    assert input_layout in ("TND", "BNSD"), input_layout
+    attend = _attend_sequences if input_layout == "TND" else _decode_from_int8
+    return attend(query, key, value, **options)
+
+
+def _decode_from_int8(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
-    input_layout: str,
+    key_antiquant_scale: Tensor,
+    value_antiquant_scale: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    actual_seq_lengths_kv: Sequence[int],
+    num_heads: int,
+    num_key_value_heads: int,
+    scale: float,
+    sparse_mode: int = _UNMASKED,
+    antiquant_mode: int = 0,
+    key_antiquant_mode: int = 0,
+    value_antiquant_mode: int = 0,
+    inner_precise: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """C8's decode step: one query for each request, and NZ caches with a scale for each channel."""
+    assert key.dtype == value.dtype == torch.int8 and query.shape[2] == 1
+    assert sparse_mode == antiquant_mode == key_antiquant_mode == value_antiquant_mode == 0
+    out = torch.zeros_like(query)
+    for i, length in enumerate(actual_seq_lengths_kv):
+        k, v = (
+            _read_tokens(_by_token(cache), block_table[i], 0, length).flatten(2) * scales[:, 0]
+            for cache, scales in ((key, key_antiquant_scale), (value, value_antiquant_scale))
+        )
+        out[i] = _attend(query[i].transpose(0, 1), k, v, scale, causal=False).transpose(0, 1)
+    return out, query.new_empty(0)
+
+
+def _attend_sequences(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
     actual_seq_lengths: Sequence[int],
     actual_seq_lengths_kv: Sequence[int],
     num_heads: int,
@@ -110,7 +159,6 @@ def npu_fused_infer_attention_score(
     antiquant_scale: None = None,
 ) -> tuple[Tensor, Tensor]:
     """Query lengths are cumulative; so are key lengths, unless the keys are paged."""
-    assert input_layout == "TND", input_layout
     assert sparse_mode in (_UNMASKED, _CAUSAL, _WINDOW), sparse_mode
     if query_rope is not None:
         query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
@@ -170,6 +218,27 @@ def npu_fused_infer_attention_score_v2(
             out[start:end] = _attend(query[start:end], k, v, softmax_scale, causal=True)
     out = out.transpose(0, 1).contiguous()
     return out if input_layout == "TND_NTD" else out[:, :, None], query.new_empty(0)
+
+
+def _add_out_variant(attend: Any) -> None:
+    """Graphs use this form, which writes its result into `out[0]`."""
+
+    @queued_operator
+    def attention_out(*args: Any, workspace: Tensor, out: Sequence[Tensor], **options: Any) -> None:
+        assert not options.get("softmax_lse_flag")
+        out[0].copy_(attend.__wrapped__(*args, **options)[0])
+
+    attend.out = attention_out
+
+
+def _workspace(query: Tensor, *args: object, **options: object) -> Tensor:
+    return query.new_empty(1, dtype=torch.uint8)
+
+
+_add_out_variant(npu_fused_infer_attention_score)
+_add_out_variant(npu_fused_infer_attention_score_v2)
+_npu_fused_infer_attention_score_get_max_workspace = _workspace
+_npu_fused_infer_attention_score_v2_get_max_workspace = _workspace
 
 
 @operator

@@ -1,4 +1,4 @@
-"""Mixtures of experts, unquantised and without expert parallelism, and LoRA adapters."""
+"""Mixtures of experts, in float or int8 and without expert parallelism, and LoRA adapters."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from lmcache_ascend.testing.fake.dispatch import operator, queued_operator
+from lmcache_ascend.testing.fake.operators import int8
+
+# The values of `quant_mode`.
+_UNQUANTIZED, _SCALE_FOR_EACH_TOKEN = -1, 1
 
 
 @operator
@@ -46,12 +50,27 @@ def npu_moe_init_routing_v2(
     expert_tokens_num_flag: bool,
     active_expert_range: Sequence[int],
     quant_mode: int,
-) -> tuple[Tensor, Tensor, Tensor, None]:
-    """Each token once for each of its experts, by expert; where each went; and the counts."""
-    assert quant_mode == -1 and list(active_expert_range) == [0, expert_num]
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns the tokens repeated and sorted by expert, their new places, counts and scales."""
+    assert quant_mode in (_UNQUANTIZED, _SCALE_FOR_EACH_TOKEN), quant_mode
+    assert scale is None and list(active_expert_range) == [0, expert_num]
     order = experts.flatten().argsort(stable=True)
     counts = experts.flatten().bincount(minlength=expert_num)
-    return x[order // experts.shape[1]], order.argsort().int(), counts, None
+    rows = x[order // experts.shape[1]]
+    rows, scales = (rows, None) if quant_mode == _UNQUANTIZED else int8.quantize_tokens(rows)
+    return rows, order.argsort().int(), counts, scales
+
+
+def _split(rows: Tensor, ends: Tensor) -> list[Tensor]:
+    return [rows[start:end] for start, end in pairwise([0, *ends.tolist()])]
+
+
+def _multiply_int8(
+    rows: Tensor, row_scales: Tensor, matrices: Tensor, scales: Tensor, ends: Tensor
+) -> Tensor:
+    groups = zip(_split(rows, ends), matrices, scales.float(), strict=True)
+    products = [int8.multiply(group, matrix) * scale for group, matrix, scale in groups]
+    return torch.cat(products) * row_scales[:, None]
 
 
 @operator
@@ -64,14 +83,36 @@ def npu_grouped_matmul(
     group_list_type: int,
     group_type: int,
     group_list: Tensor,
+    scale: Sequence[Tensor] = (),
+    per_token_scale: Sequence[Tensor] = (),
+    output_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     (rows,), (matrices,) = x, weight
     ends = group_list.cumsum(0) if group_list_type == 1 else group_list
-    products = [
-        rows[start:end].float() @ matrix.float()
-        for (start, end), matrix in zip(pairwise([0, *ends.tolist()]), matrices, strict=True)
-    ]
-    return [torch.cat(products).to(rows.dtype)]
+    if rows.dtype == torch.int8:
+        (scales,), (row_scales,) = scale, per_token_scale
+        assert output_dtype is not None and output_dtype.is_floating_point, output_dtype
+        return [_multiply_int8(rows, row_scales, matrices, scales, ends).to(output_dtype)]
+    assert not scale and not per_token_scale and output_dtype is None
+    groups = zip(_split(rows, ends), matrices, strict=True)
+    return [torch.cat([group.float() @ matrix.float() for group, matrix in groups]).to(rows.dtype)]
+
+
+@operator
+def grouped_matmul_swiglu_quant(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    bias: None = None,
+    swiglu_limit: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The first half of int8 experts. It returns rows, their scales, and no offsets."""
+    assert bias is None and not swiglu_limit
+    gate_and_up = _multiply_int8(x, x_scale, weight, weight_scale, group_list)
+    return *int8.swiglu_and_quantize(gate_and_up), x_scale.new_empty(0)
 
 
 @operator
@@ -83,7 +124,7 @@ def npu_moe_token_unpermute(
 
 
 def _add_adapters(x: Tensor, weights: Tensor, adapters: Tensor, out: Tensor, scale: float) -> None:
-    """`adapters` names one for each row of `x`, or none with -1."""
+    """`adapters` has an adapter's index for each row of `x`, or -1 for none."""
     for adapter in adapters.unique().tolist():
         if adapter >= 0:
             rows = (adapters[: len(x)] == adapter).nonzero().flatten()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lmcache_ascend.testing.fake import acl, streams
-from lmcache_ascend.testing.fake.operators import experts, layers
+from lmcache_ascend.testing.fake.operators import experts, int8, layers
 
 _KINDS_BY_DIRECTION = (acl.HOST_TO_DEVICE, acl.DEVICE_TO_HOST, acl.DEVICE_TO_DEVICE)
 
@@ -47,6 +47,14 @@ _OPERATORS = {
     "npu_gemma_rms_norm(Tensor x, Tensor gamma, float epsilon) -> (Tensor, Tensor)": (
         layers.npu_gemma_rms_norm
     ),
+    "npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, "
+    "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
+    "Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=True, "
+    "int quant_mode=0, int swiglu_mode=0, float clamp_limit=0.0, float glu_alpha=1.0, "
+    "float glu_bias=0.0) -> (Tensor, Tensor)": int8.dequant_swiglu_quant,
+    "grouped_matmul_swiglu_quant_weight_nz(Tensor x, Tensor weight, Tensor weight_scale, "
+    "Tensor x_scale, Tensor group_list, *, Tensor? bias=None, float swiglu_limit=0.0) "
+    "-> (Tensor, Tensor, Tensor)": experts.grouped_matmul_swiglu_quant,
     "bgmv_shrink(Tensor x, Tensor w, Tensor i, Tensor(a!) y, float scale) -> ()": (
         experts.bgmv_shrink
     ),

@@ -1,4 +1,4 @@
-"""The gated delta net of Qwen3.5 and Qwen3-Next.
+"""The operators for the gated delta net of Qwen3.5 and Qwen3-Next.
 
 Its convolution state is [slots, width - 1, channels] and its recurrent state is
 [slots, value heads, value size, key size]. Slot 0 is vLLM's null block.
@@ -79,7 +79,7 @@ def causal_conv1d_update(
 def _delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Token by token, so that the result does not depend on where a prompt was cut."""
+    """Token by token, so that the result does not depend on where a prompt was split."""
     q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1)[:, :, None] for x in (q, k))
     values, decay, beta = v.float()[:, :, None], g.float().exp(), beta.float()
     state = state.to(torch.float32, copy=True)

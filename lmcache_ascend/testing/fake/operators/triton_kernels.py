@@ -155,7 +155,7 @@ def scatter_ssm_states_(state: Tensor, indices: Tensor, source: Tensor) -> None:
     state[indices.long()] = source.to(state.dtype)
 
 
-# The module whose function of the same name each one replaces.
+# Each function replaces the function of the same name in the module beside it.
 REPLACEMENTS: list[tuple[str, Callable[..., Any]]] = [
     ("vllm_ascend.ops.triton.rope", rope_forward_triton),
     ("vllm_ascend.ops.triton.linearnorm.split_qkv_rmsnorm_mrope", _triton_split_qkv_rmsnorm_mrope),

@@ -5,7 +5,7 @@ IS_FAKE = True
 
 
 def _autoload() -> None:
-    """torch's entry point. It comes first, since the import below may lead torch back here."""
+    """Called by `import torch`. The import below may cause that, so this is defined first."""
 
 
 from lmcache_ascend.testing.fake.install import install as _install  # noqa: E402

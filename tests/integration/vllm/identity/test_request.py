@@ -84,12 +84,28 @@ def test_odd_transfer_parameters_do_no_harm(inputs, warnings):
     for odd in ("text", 7, [1], {1: 2}, {None: None}, {"lmcache.skip_save": []}):
         each = request(odd)
         assert (inputs.of(each), skips_save(each), comes_from_prefill(each)) == (Inputs(), 0, 0)
+    assert inputs.of(request({"lmcache.tag.a": object()})).limit == 0
+    assert not warnings()
+
+
+def test_tags_past_the_limit_are_never_hashed_and_bypass_the_cache(inputs, warnings, monkeypatch):
+    for largest in list(range(255)), "x" * (16384 - len("lmcache.tag.a")):
+        assert inputs.of(request({"lmcache.tag.a": largest})).limit is None
+    assert not warnings()
     nested = []
     for _ in range(5000):
         nested = [nested]
-    for unknowable in (nested, object()):
-        assert inputs.of(request({"lmcache.tag.a": unknowable})).limit == 0
-    assert not warnings()
+    hashed = []
+    monkeypatch.setattr(f"{RequestInputs.__module__}.content_digest", hashed.append)
+    too_large = [list(range(256)), list(range(100_000)), "x" * 16384, {"k" * 16384: 1}, nested]
+    for tags in (
+        *({"lmcache.tag.a": v} for v in too_large),
+        {f"lmcache.tag.{n}": 1 for n in range(257)},
+    ):
+        assert inputs.of(request(tags)).limit == 0
+    assert hashed == []
+    (warning,) = warnings()
+    assert "256 values" in warning
 
 
 def test_flags():

@@ -1,0 +1,5 @@
+"""`lmcache-ascend bench --trace`: how many prompt tokens of a trace each cache would save.
+
+`trace` reads the requests. `replay` runs them through real engines, which is slow, and `sweep`
+through the caches' logic alone, which is fast. docs/traces.md gives the method.
+"""

@@ -1,0 +1,58 @@
+"""Linux's calls and constants that some builds of Python lack, taken from the C library instead.
+
+conda-forge builds Python against old headers, so `os`, `fcntl` and `mmap` have none of these there,
+however new the host is. The numbers are the same on x86-64 and on Arm.
+"""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+
+MADV_HUGEPAGE = 14
+MFD_ALLOW_SEALING = 2
+MFD_HUGETLB = 4
+MFD_HUGE_2MB = 21 << 26
+
+_MFD_CLOEXEC = 1
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_RWF_NOWAIT = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd_create(name: str, flags: int = 0) -> int:
+    """Returns the descriptor of a new file in memory, which the caller must close."""
+    fd: int = _libc.memfd_create(name.encode(), flags | _MFD_CLOEXEC)
+    if fd < 0:
+        raise last_error()
+    return fd
+
+
+def seal_size(fd: int) -> None:
+    """Fixes for good the size of a memfd that was made with `MFD_ALLOW_SEALING`."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def read_would_wait(fd: int, offset: int) -> bool:
+    """Whether this byte must come from the disk. False where the file system cannot tell."""
+    byte = ctypes.c_char()
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    count = _libc.preadv2(fd, iovec, 1, ctypes.c_int64(offset), _RWF_NOWAIT)
+    return count < 0 and ctypes.get_errno() == errno.EAGAIN
+
+
+def address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def last_error() -> OSError:
+    """The error of this thread's latest call through ctypes."""
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number))

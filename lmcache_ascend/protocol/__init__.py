@@ -1,0 +1,1 @@
+"""The messages between a host store and its clients, and their bytes on the socket."""

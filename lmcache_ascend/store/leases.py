@@ -1,0 +1,145 @@
+"""The owner of every lease, from its `Lookup` until its last rank has released it.
+
+    Lookup -> waiting for a save or a lower tier -> granted -> ReleaseLease from every rank
+                                                 -> a miss, which leaves no lease
+
+A granted lease pins its nodes. It never expires, since a rank may still be copying from them.
+"""
+
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from lmcache_ascend.core.labels import MissReason
+from lmcache_ascend.protocol.messages import NO_LEASE, Leased, Lookup, LookupReply
+from lmcache_ascend.store.engines import Engine, Session
+from lmcache_ascend.store.exclusive import Exclusivity
+from lmcache_ascend.store.lookup import LookupContext, PrefixLookup, note_request
+from lmcache_ascend.store.objects import Node
+from lmcache_ascend.store.outbox import Outbox
+from lmcache_ascend.store.stats import StoreStats
+
+
+@dataclass(eq=False)
+class _Lease:
+    requester: Session
+    holders: set[Session]  # the ranks that have yet to release it
+    lookup: PrefixLookup  # holds the pins
+    steps: Generator[float, None, LookupReply]
+    reply: LookupReply | None = None  # None while it waits
+
+
+class Leases:
+    def __init__(
+        self, context: LookupContext, outbox: Outbox, stats: StoreStats, exclusivity: Exclusivity
+    ) -> None:
+        self._exclusivity = exclusivity
+        self._context, self._outbox, self._stats = context, outbox, stats
+        self._leases: dict[tuple[Engine, int], _Lease] = {}  # an id is unique within its engine
+        self._deadlines: dict[_Lease, float] = {}  # of those that wait
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def look_up(self, requester: Session, request: Lookup) -> None:
+        """Answers now, or from a later `resume`. A repeated request gets the same answer."""
+        engine = requester.engine
+        if lease := self._leases.get((engine, request.lease)):
+            if lease.reply:
+                self._outbox.send(requester, lease.reply)
+            return
+        note_request(self._context.memory, request, engine.required)
+        if request.lease == NO_LEASE:
+            return
+        if not request.ranks or not all(rank in engine.ranks for rank in request.ranks):
+            self._refuse(requester, request)
+            return
+        holders = {engine.ranks[rank] for rank in request.ranks}
+        lookup = PrefixLookup(self._context, request, engine.required_by(holders), requester.model)
+        lease = _Lease(requester, holders, lookup, lookup.run())
+        self._leases[engine, request.lease] = lease
+        self._advance(lease)
+
+    def release(self, session: Session, lease_id: int) -> None:
+        """This rank has finished reading. The lease ends with its last rank."""
+        if lease := self._leases.get((session.engine, lease_id)):
+            lease.holders.discard(session)
+            if not lease.holders:
+                self._end(lease)
+
+    def cancel(self, session: Session, lease_id: int) -> None:
+        """Ends the lease for all ranks, answered or not."""
+        if lease := self._leases.get((session.engine, lease_id)):
+            self._end(lease)
+
+    def resume(self) -> None:
+        """Call it at a deadline, and whenever a save or a lower tier's task has ended."""
+        for lease in list(self._deadlines):
+            self._advance(lease)
+
+    def refuse_waiting(self, session: Session) -> None:
+        """Answers with a miss each waiting lookup that this session asked for or would load."""
+        for lease in list(self._deadlines):
+            if session is lease.requester or session in lease.holders:
+                self._end(lease)
+                self._refuse(lease.requester, lease.lookup.request)
+
+    def release_all(self, session: Session) -> None:
+        """For a session that has ended."""
+        self.refuse_waiting(session)
+        for engine, lease_id in list(self._leases):
+            if engine is session.engine:
+                self.release(session, lease_id)
+
+    def deadlines(self) -> list[float]:
+        return list(self._deadlines.values())
+
+    def pinned(self) -> Iterator[Node]:
+        return (node for lease in self._leases.values() for node in lease.lookup.pinned)
+
+    def check_integrity(self) -> None:
+        for (engine, _), lease in self._leases.items():
+            assert lease.holders and lease.holders <= set(engine.sessions), "a lease is orphaned"
+
+    def close(self) -> None:
+        for lease in list(self._deadlines):
+            self._end(lease)
+
+    def _advance(self, lease: _Lease) -> None:
+        try:
+            self._deadlines[lease] = next(lease.steps)
+        except StopIteration as stop:
+            reply = lease.reply = stop.value
+            self._deadlines.pop(lease, None)
+            if reply.end_chunk == lease.lookup.request.first_chunk:
+                self._end(lease)
+            else:
+                for session in lease.requester.engine.sessions:
+                    if session in lease.holders:
+                        self._outbox.send(session, Leased(reply.lease))
+            self._answer(lease.requester, reply)
+
+    def _refuse(self, requester: Session, request: Lookup) -> None:
+        first, generation = request.first_chunk, self._context.generation
+        reason = MissReason.RANKS_NOT_READY
+        self._answer(
+            requester, LookupReply(request.lease, generation, first, first, {}, [], reason)
+        )
+
+    def _answer(self, requester: Session, reply: LookupReply) -> None:
+        self._stats.add_lookup(reply.miss_reason)
+        if self._exclusivity.applies_to(requester):
+            reply = msgspec.structs.replace(reply, is_exclusive=True)
+        self._outbox.send(requester, reply)
+
+    def _end(self, lease: _Lease) -> None:
+        lookup, lower = lease.lookup, self._context.lower
+        del self._leases[lease.requester.engine, lookup.request.lease]
+        self._deadlines.pop(lease, None)
+        lease.steps.close()
+        if lookup.leased and lower.runners:
+            lower.writer.note_order(itertools.pairwise(lookup.request.keys))
+            lower.writer.write(lookup.leased, lookup.required.all, lease.requester.hello)
+        self._context.memory.unpin(lookup.leased)

@@ -1,0 +1,198 @@
+"""Lookups in flight. Each asks the store of every host, and ends by its deadline at the latest."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lmcache_ascend.config import StoreSettings
+from lmcache_ascend.core.actions import DeviceHit, LookupResult, StartLookup
+from lmcache_ascend.core.groups import Chunking
+from lmcache_ascend.core.labels import Medium, MissReason
+from lmcache_ascend.protocol.messages import (
+    NO_LEASE,
+    CancelLease,
+    Lookup,
+    LookupReply,
+    Lost,
+    Message,
+)
+from lmcache_ascend.transfer.links import StoreLink, StoreLinks
+
+# What `poll` returns: the lookups that have ended, and all else that the stores have said.
+News = list[LookupResult | Message]
+
+_RELAY_STEPS = 3  # for a message's way there and back, plus one for each pipeline stage
+_SECOND_ROUND_STEPS = 4
+_BLOCKING_TIER_SHARE = 0.25  # of `lookup_timeout`: for lower tiers, while the whole engine waits
+_DEADLINE_CHECK_SECONDS = 0.05
+_FASTEST_FIRST: list[str] = list(Medium)
+
+
+@dataclass
+class _PendingLookup:
+    asked: StartLookup
+    deadline: float
+    last_step: int  # it is not overdue before this step, since a relayed reply needs that many
+    known_chunk: int | None = None  # from the first round of replies
+    replies: dict[StoreLink, LookupReply] = field(default_factory=dict)
+
+
+class Lookups:
+    def __init__(
+        self,
+        links: StoreLinks,
+        chunking: Chunking,
+        settings: StoreSettings,
+        clock: Callable[[], float],
+        can_defer: bool,
+        pipeline_stages: int,
+    ) -> None:
+        """`can_defer` says that the engine runs other requests while one waits for its lookup."""
+        self._links = links
+        self._needs_resume_points = bool(chunking.tail_groups)
+        self._settings = settings
+        self._clock = clock
+        self._can_defer = can_defer
+        self._relay_steps = _RELAY_STEPS + pipeline_stages
+        self._pending: dict[int, _PendingLookup] = {}  # by lease
+        self._next_deadline = math.inf
+        self._news: News = []
+
+    def start(self, asked: StartLookup) -> None:
+        """A later `poll` or `wait` returns the result, unless the lookup is cancelled first."""
+        links, lease = self._links, asked.lease
+        if not links.are_up:
+            miss = LookupResult(lease, asked.first_chunk, miss_reason=MissReason.STORE_DOWN)
+            self._news.append(miss)
+            return
+        seconds, tier_seconds = self._settings.lookup_timeout, 0.0
+        if asked.expected or links.have_lower_tiers:
+            if self._can_defer:
+                tier_seconds = self._settings.tier_timeout
+                seconds += tier_seconds
+            else:  # the whole engine waits with this request
+                tier_seconds = min(self._settings.tier_timeout, seconds * _BLOCKING_TIER_SHARE)
+        deadline = self._clock() + seconds
+        last_step = links.step + self._relay_steps if links.are_relayed else 0
+        self._pending[lease] = _PendingLookup(asked, deadline, last_step)
+        self._next_deadline = min(self._next_deadline, deadline)
+        for link in links.all:
+            link.channel.send(
+                Lookup(
+                    lease,
+                    link.ranks,
+                    asked.first_chunk,
+                    asked.keys,
+                    tier_seconds,
+                    asked.expected,
+                    asked.device_keys,
+                    asked.is_repeat,
+                )
+            )
+
+    def tell_of(self, hit: DeviceHit) -> None:
+        """Has every store count these chunks as used. Nothing waits for that."""
+        if self._links.are_up:
+            for link in self._links.all:
+                link.channel.send(
+                    Lookup(NO_LEASE, link.ranks, len(hit.keys), [], 0.0, device_keys=hit.keys)
+                )
+
+    def cancel(self, lease: int) -> None:
+        """Has every store drop the lease, whether or not it has replied."""
+        self._pending.pop(lease, None)
+        self._links.send_to_all(CancelLease(lease))
+
+    def poll(self) -> News:
+        """Never waits. Raises CachingOff if some rank has switched caching off."""
+        self._receive(0.0)
+        return self._take_news()
+
+    def wait(self, lease: int, seconds: float) -> News:
+        """As `poll`, but first waits for this lookup, unless its reply needs a step to arrive."""
+        if not self._links.are_relayed:
+            until = self._clock() + seconds
+            while lease in self._pending and (left := until - self._clock()) > 0:
+                self._receive(min(left, _DEADLINE_CHECK_SECONDS))
+        return self._take_news()
+
+    def _take_news(self) -> News:
+        news, self._news = self._news, []
+        return news
+
+    def _receive(self, timeout: float) -> None:
+        for link, message in self._links.receive(timeout):
+            if isinstance(message, LookupReply):
+                self._add_reply(link, message)
+                continue
+            if isinstance(message, Lost):
+                for pending in list(self._pending.values()):
+                    self._miss(pending, MissReason.STORE_DOWN)
+            self._news.append(message)
+        if self._pending and (now := self._clock()) >= self._next_deadline:
+            self._miss_overdue(now)
+
+    def _add_reply(self, link: StoreLink, reply: LookupReply) -> None:
+        if pending := self._pending.get(reply.lease):
+            pending.replies[link] = reply
+            if len(pending.replies) == len(self._links.all):
+                self._agree(pending)
+
+    def _agree(self, pending: _PendingLookup) -> None:
+        """Every store has replied. The hit is the shortest of theirs."""
+        asked, replies = pending.asked, list(pending.replies.values())
+        shortest = min(replies, key=lambda reply: reply.end_chunk)
+        end = shortest.end_chunk
+        if pending.known_chunk is None:
+            pending.known_chunk = min(reply.known_chunk for reply in replies)
+        longer = [link for link, reply in pending.replies.items() if reply.end_chunk > end]
+        if longer and end <= asked.first_chunk:
+            self._miss(pending, shortest.miss_reason)
+        elif longer and self._needs_resume_points:
+            self._ask_again(pending, longer, end)
+        else:
+            del self._pending[asked.lease]
+            self._news.append(_combine(replies, shortest, pending.known_chunk))
+
+    def _ask_again(self, pending: _PendingLookup, links: list[StoreLink], end_chunk: int) -> None:
+        """These stores have leased a later resume point, and may lack the one at `end_chunk`."""
+        asked = pending.asked
+        keys = asked.keys[: end_chunk - asked.first_chunk]
+        pending.last_step += _SECOND_ROUND_STEPS
+        for link in links:
+            del pending.replies[link]
+            link.channel.send(CancelLease(asked.lease))
+            link.channel.send(
+                Lookup(asked.lease, link.ranks, asked.first_chunk, keys, 0.0, is_repeat=True)
+            )
+
+    def _miss(self, pending: _PendingLookup, reason: str | None) -> None:
+        asked, known_chunk = pending.asked, pending.known_chunk or 0
+        self.cancel(asked.lease)
+        self._news.append(
+            LookupResult(asked.lease, asked.first_chunk, known_chunk, miss_reason=reason)
+        )
+
+    def _miss_overdue(self, now: float) -> None:
+        for pending in list(self._pending.values()):
+            if now >= pending.deadline and self._links.step >= pending.last_step:
+                for link in self._links.all:
+                    if link not in pending.replies:
+                        link.mark_stalled()
+                self._miss(pending, MissReason.DEADLINE)
+        deadlines = (pending.deadline for pending in self._pending.values())
+        self._next_deadline = min(deadlines, default=math.inf)
+
+
+def _combine(replies: list[LookupReply], shortest: LookupReply, known_chunk: int) -> LookupResult:
+    """One result with every store's offsets. A chunk counts for the slowest medium that held it."""
+    offsets: dict[int, dict[bytes, dict[int, list[int]]]] = {}
+    for reply in replies:
+        offsets.setdefault(reply.generation, {}).update(reply.offsets)
+    media = shortest.tiers
+    if len(replies) > 1:
+        by_chunk = zip(*(reply.tiers for reply in replies), strict=False)
+        media = [max(sources, key=_FASTEST_FIRST.index) for sources in by_chunk]
+    return LookupResult(
+        shortest.lease, shortest.end_chunk, known_chunk, offsets, media, shortest.miss_reason
+    )
