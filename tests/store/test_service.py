@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import signal
 import struct
 import subprocess
@@ -14,7 +15,16 @@ import pytest
 from lmcache_ascend.client import admin
 from lmcache_ascend.client.address import Address
 from lmcache_ascend.client.store_client import StoreClient, store_identity
-from lmcache_ascend.protocol.messages import Commit, Hello, LookupReply, Lost, NewObject, Reserve
+from lmcache_ascend.protocol import wire
+from lmcache_ascend.protocol.messages import (
+    AskStatus,
+    Commit,
+    Hello,
+    LookupReply,
+    Lost,
+    NewObject,
+    Reserve,
+)
 from lmcache_ascend.store.process import service
 from lmcache_ascend.testing.process import LoggedProcess
 from lmcache_ascend.testing.remotes import SECRET, skip_outside_ci
@@ -245,6 +255,31 @@ def test_a_disk_that_is_really_full_or_read_only_keeps_serving(tmp_path):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("serving without the disk tier") == 2
+
+
+def test_a_store_with_no_descriptors_left_sleeps_says_why_and_recovers(private_store, join):
+    rank, pid = join().attach(dense()), private_store.status().pid
+    rank.save(A)
+
+    def sleeps():
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
+
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with Address.of(private_store.settings()).connect() as waiting:
+        waiting.sendall(wire.frame(AskStatus()))
+        wait_until(lambda: "Too many open files" in private_store.read_log(), "the warning")
+        before = sleeps()
+        wait_until(lambda: sleeps() >= before + 5, "the store to sleep between its attempts")
+        rank.save(B)
+        assert (rank.hit(A), rank.hit(B)) == ((8, None), (8, None))
+        assert private_store.read_log().count("raise its limit of 3 open files") == 1
+
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        waiting.settimeout(PATIENCE_SECONDS)
+        (status,) = wire.FrameReader(wire.MAX_ANSWER_BYTES).feed(waiting.recv(wire.READ_BYTES))
+    assert status.pid == pid
 
 
 def test_a_wrong_lmcache_is_reported_with_its_cure(private_store, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from lmcache_ascend.log import get_logger
 from lmcache_ascend.protocol import wire
 from lmcache_ascend.protocol.messages import Changed, Lost, ProtocolError, StepDown, Welcome
 from lmcache_ascend.store.outbox import Outgoing
+from lmcache_ascend.store.process.acceptor import Acceptor
 from lmcache_ascend.store.store import Store
 
 logger = get_logger(__name__)
@@ -35,10 +36,10 @@ class Server:
         """Each client gets `pool_fd` with its `Welcome`. A write to `wake_fd` causes a tick."""
         self._pool_fd = pool_fd
         self._should_step_down = False
-        self._store, self._listener, self._wake_fd = store, listener, wake_fd
+        self._store, self._wake_fd = store, wake_fd
         self._connections: dict[int, _Connection] = {}
         self._poller = select.epoll()
-        self._poller.register(listener, select.EPOLLIN)
+        self._acceptor = Acceptor(listener, self._poller)
         self._poller.register(wake_fd, select.EPOLLIN)
 
     def serve(self, until: Callable[[], bool]) -> None:
@@ -57,16 +58,16 @@ class Server:
 
         The clients that are connected are still answered, since they hold leases and reservations.
         """
-        self._poller.unregister(self._listener)
-        self._listener.close()
+        self._acceptor.close()
         self._store.lower.writer.stop()
         deadline = time.monotonic() + seconds
         while self._store.lower.is_writing and time.monotonic() < deadline:
             self._step(deadline)
 
     def _step(self, until: float | None) -> None:
+        self._acceptor.resume_if_due()
         deadline = self._store.next_deadline()
-        until = min(filter(None, (until, deadline)), default=None)
+        until = min(filter(None, (until, deadline, self._acceptor.resume_time)), default=None)
         events = self._poller.poll(None if until is None else max(0, until - time.monotonic()))
         if len(events) > 1:
             # Ranks go first: a lookup should see the Reserve or Commit that was sent before it.
@@ -81,7 +82,7 @@ class Server:
             elif fd == self._wake_fd:
                 os.eventfd_read(fd)
                 is_due = True
-            elif fd == self._listener.fileno():
+            elif fd == self._acceptor.fd:
                 self._accept()
         if is_due:
             self._send(self._store.tick())
@@ -91,8 +92,9 @@ class Server:
         return session is not None and session.rank is not None
 
     def _accept(self) -> None:
+        if (accepted := self._acceptor.accept()) is None:
+            return
         with contextlib.suppress(OSError):
-            accepted, _ = self._listener.accept()
             accepted.setblocking(False)
             reader = wire.FrameReader(wire.MAX_REQUEST_BYTES)
             self._connections[accepted.fileno()] = _Connection(accepted, reader)
