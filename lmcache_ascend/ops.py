@@ -1,4 +1,4 @@
 """LMCache imports this module wherever it sees an NPU, and adopts every public name in it.
 
-Its storage manager needs none, so this stays empty.
+Its storage adapters need none, so this stays empty.
 """

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 
 from lmcache_ascend.log import get_logger
-from tests.store.isolation import hide_the_npu_from_lmcache
 
 pytest_plugins = ["lmcache_ascend.testing.fixtures"]
 
@@ -31,13 +30,6 @@ def own_environment():
     """vllm-ascend sets variables as it reads a launch line. Later engines must not inherit them."""
     with mock.patch.dict(os.environ):
         yield
-
-
-@pytest.fixture(autouse=True)
-def closed_stores_leave_the_npu_alone():
-    """A store that a test has closed goes on closing in the background, during the next tests."""
-    yield
-    hide_the_npu_from_lmcache()
 
 
 @pytest.fixture

@@ -36,6 +36,10 @@ PARTS = {
     "sharing": "capacity",
     "chat": "capacity",
     "disk": "disk",
+    "disk_io": "disk_io",
+    "tiers": "tiers",
+    "valkey": "valkey",
+    "store_scale": "store_scale",
     "scaling": "scaling",
     "engine": "engine",
 }

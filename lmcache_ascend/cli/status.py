@@ -35,6 +35,7 @@ _REASONS: dict[str, str] = {
     MissReason.DEADLINE: "did not arrive in time: a tier or a prefill engine is slow, "
     "so mend it or raise LMCACHE_ASCEND_TIER_TIMEOUT",
     MissReason.TIER_DOWN: "were asked for while a lower tier was down",
+    MissReason.TIER_TOO_SLOW: "were not read from a lower tier, since computing them is faster",
     MissReason.DAMAGED: "were damaged in a lower tier, and have been recomputed: "
     "check that disk or server",
     MissReason.RANKS_NOT_READY: "were asked for before every rank had mapped the pool",
@@ -104,8 +105,15 @@ def findings(status: Status) -> Iterator[str]:
         if engine.problem:
             yield f"Engine {engine.engine} does not cache: {engine.problem}"
     for tier in status.tiers:
-        if tier.problem:
+        if tier.problem and tier.is_readable:
+            yield f"The {tier.name} tier gives its hits, but cannot be written: {tier.problem}"
+        elif tier.problem:
             yield f"The {tier.name} tier is out of use: {tier.problem}"
+        if tier.is_too_slow:
+            yield (
+                f"The {tier.name} tier does not pay: reading from it{_speed(tier)} is slower than "
+                "computing. Use a faster one, or set LMCACHE_ASCEND_TIER_TIMEOUT to wait for it."
+            )
     # Engines report tokens at intervals. Until the first report, the store's lookups are used.
     unit, total, missed = "tokens", status.asked_tokens, status.missed_tokens
     if not total:
@@ -148,9 +156,16 @@ def _describe_tier(tier: TierStatus) -> Iterator[str]:
     use = ""
     if tier.used_bytes is not None and tier.limit_bytes is not None:
         use = f", {_size(tier.used_bytes)} of {_size(tier.limit_bytes)}"
-    yield f"  {tier.name}: {tier.place}{use}{', OUT OF USE' if tier.problem else ''}"
+    state = "" if not tier.problem else ", NOT WRITTEN" if tier.is_readable else ", OUT OF USE"
+    yield f"  {tier.name}: {tier.place}{use}{state}"
+    if tier.read_bytes_per_second:
+        yield f"    last read{_speed(tier)}"
     verb = "held" if tier.name == Medium.MEMORY else "sent by this store"
     yield from (f"    {model}: {_size(size)} {verb}" for model, size in tier.model_bytes.items())
+
+
+def _speed(tier: TierStatus) -> str:
+    return f" at {tier.read_bytes_per_second / 1e9:.3g} GB/s" if tier.read_bytes_per_second else ""
 
 
 def _bullet(text: str) -> str:

@@ -27,7 +27,7 @@ _SETTINGS = (
     "tiers",
 )
 # The variables that the remote tiers' clients read, by their prefixes.
-_VARIABLES = ("AWS_", "SSL_CERT_", "MC_", "MOONCAKE_")
+_VARIABLES = ("AWS_", "SSL_CERT_", "MC_", "MOONCAKE_", "LMCACHE_RESP_")
 
 
 @dataclass(frozen=True)

@@ -98,18 +98,14 @@ def _reconcile(settings: Settings) -> Settings:
             local_cpu=False,
         )
 
-    disk, has_more, _ = (settings.local_disk or "").partition(",")
-    if settings.max_local_disk_size and not disk:
+    if settings.max_local_disk_size and not settings.local_disk:
         note("max_local_disk_size has no effect until local_disk names a directory.")
-    elif disk and not settings.max_local_disk_size:
+    elif settings.local_disk and not settings.max_local_disk_size:
         note("local_disk is not used until max_local_disk_size is above 0.", local_disk=None)
-    elif has_more:
-        text = f"Only the first directory of local_disk is used, {disk}. Stripe disks to use more."
-        note(text, local_disk=disk)
 
     scheme = (settings.remote_url or "").partition("://")[0]
     if scheme in remote_url.UNSUPPORTED_SCHEMES:
-        instead = "local_disk" if scheme == "fs" else "valkey://, redis://, s3:// or l2_adapters"
+        instead = "valkey://, redis://, s3://, fs:// or l2_adapters"
         source = settings.sources["remote_url"]
         text = f"Ignoring remote_url ({source}): {scheme}:// is not supported. Use {instead}."
         note(text, remote_url=None)

@@ -1,6 +1,7 @@
 """Translates LMCache's `remote_url` and `extra_config` into the spec of one remote tier."""
 
 import os
+import re
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ Spec = Mapping[str, Any]
 
 # LMCache has these too. They are accepted, and then left out with a note.
 UNSUPPORTED_SCHEMES = (
-    *("lm", "fs", "resp", "redis-sentinel", "infinistore", "blackhole", "audit", "mock", "eic"),
+    *("lm", "redis-sentinel", "infinistore", "blackhole", "audit", "mock", "eic"),
     *("external", "plugin", "hf", "hf3fs", "azure", "bigtable", "sagemaker-hyperpod", "unix"),
 )
 _DEFAULT_TTL_SECONDS = 86400
@@ -57,10 +58,13 @@ def normalise(url: str) -> str:
     # A password with a bare "/", "?" or "#" would be taken for the host, and be logged as one.
     if parts.scheme not in _SCHEMES or "@" in "".join(parts[2:]):
         raise ValueError("not a remote tier's URL")
-    for node in parts.netloc.rpartition("@")[2].split(","):
-        address = urlsplit(f"//{node}")
-        if not address.hostname or " " in node or address.port == 0:
-            raise ValueError("not a host and a port")
+    if parts.scheme == "fs":
+        _directories(parts)
+    elif parts.scheme != "resp":  # its host and port may come from variables
+        for node in _nodes(parts):
+            address = urlsplit(f"//{node}")
+            if not address.hostname or " " in node or address.port == 0:
+                raise ValueError("not a host and a port")
     return url
 
 
@@ -79,18 +83,53 @@ def _valkey(url: SplitResult, options: _Options) -> Spec:
     username = options.text("valkey_username", "username")
     password = options.text("valkey_password", "password")
     database, path = options.number("valkey_database"), url.path.strip("/")
-    ttl_seconds = options.number("valkey_ttl_sec") or _DEFAULT_TTL_SECONDS
-    nodes = url.netloc.rpartition("@")[2].split(",")
     return {
         "type": "valkey",
-        "startup_nodes": ",".join(_host_and_port(node, 6379) for node in nodes),
+        "startup_nodes": ",".join(_host_and_port(node, 6379) for node in _nodes(url)),
         "cluster_mode": options.text("valkey_mode") == "cluster",
         "username": unquote(url.username or "") or username,
         "password": unquote(url.password or "") or password,
         "tls_enable": options.flag("tls_enable") or url.scheme in ("rediss", "valkeys"),
         "database_id": int(path) if path else database,
         "num_workers": options.number("valkey_num_workers", "valkey_sync_num_workers"),
-        "ttl_seconds": ttl_seconds if options.flag("valkey_enable_ttl") else None,
+        "ttl_seconds": _ttl_seconds(options),
+    }
+
+
+def _ttl_seconds(options: _Options) -> int | None:
+    seconds = options.number("valkey_ttl_sec")
+    if not options.flag("valkey_enable_ttl", default=bool(seconds)):
+        return None
+    if seconds and seconds < 0:
+        raise BadOption("valkey_ttl_sec must be above 0")
+    return seconds or _DEFAULT_TTL_SECONDS
+
+
+def _resp(url: SplitResult, options: _Options) -> Spec:
+    """The same server as for `valkey://`, with variables for whatever the settings leave out."""
+    port = url.port or int(os.getenv("LMCACHE_RESP_PORT") or 0) or 6379
+    host = url.hostname or os.getenv("LMCACHE_RESP_HOST")
+    if not host:
+        raise BadOption("resp:// needs a host, in the URL or in LMCACHE_RESP_HOST")
+    credentials, at, _ = url.netloc.rpartition("@")
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    spec = _valkey(url._replace(netloc=f"{credentials}{at}{address}"), options)
+    return {
+        **spec,
+        "username": spec["username"] or os.getenv("LMCACHE_RESP_USERNAME", ""),
+        "password": spec["password"] or os.getenv("LMCACHE_RESP_PASSWORD", ""),
+        "num_workers": options.number("resp_num_threads") or spec["num_workers"],
+    }
+
+
+def _files(url: SplitResult, options: _Options) -> Spec:
+    subfolder = options.text("fs_connector_relative_tmp_dir")
+    if os.path.isabs(subfolder) or ".." in subfolder.split("/"):
+        raise BadOption("fs_connector_relative_tmp_dir must be a folder inside the URL's")
+    return {
+        "type": "files",
+        "base_path": ",".join(_directories(url)),
+        "relative_tmp_dir": subfolder or None,
     }
 
 
@@ -129,6 +168,19 @@ def _mooncake(url: SplitResult, options: _Options) -> Spec:
     }
 
 
+def _nodes(url: SplitResult) -> list[str]:
+    """LMCache's manual has a space after each comma."""
+    return re.split(", *", url.netloc.rpartition("@")[2])
+
+
+def _directories(url: SplitResult) -> list[str]:
+    """The host means nothing. Without its port it is more likely a path that lacks a slash."""
+    paths = [path.strip() for path in url.path.split(",")]
+    if (url.netloc and url.port is None) or not all(map(os.path.isabs, paths)):
+        raise ValueError("not a list of absolute paths")
+    return [os.path.normpath(path) for path in paths]
+
+
 def _host_and_port(node: str, default_port: int) -> str:
     parts = urlsplit(f"//{node}")
     if not parts.hostname:
@@ -138,10 +190,13 @@ def _host_and_port(node: str, default_port: int) -> str:
 
 _SCHEMES = {
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _valkey),
+    "resp": _resp,
     "s3": _s3,
     "mooncakestore": _mooncake,
+    "fs": _files,
 }
 FORM = (
-    f"scheme://[user:password@]host[:port], with the scheme one of {', '.join(_SCHEMES)}, "
+    "fs:///path, or scheme://[user:password@]host[:port] with the scheme one of "
+    f"{', '.join(scheme for scheme in _SCHEMES if scheme != 'fs')}, "
     "and any / ? # @ in the password percent-encoded"
 )

@@ -50,13 +50,13 @@ class StoreSettings:
     local_cpu: values.Flag = True
     eviction_policy: values.ClassName = "auto"  # a name, or a class by its module path
     local_disk: values.Directories | None = None
-    max_local_disk_size: values.Gib = 0.0  # for the whole directory
+    max_local_disk_size: values.Gib = 0.0  # for all of those directories together
     remote_url: values.Url | None = None
     extra_config: values.Options | None = None  # the options of remote_url
     l2_adapters: values.Specs = ()  # more tiers, as LMCache's own adapter specs
     tiers: values.TierSpecs = ()  # more tiers, each by name or module path
     lookup_timeout: values.Seconds = 1.0  # a request's wait for the host store
-    tier_timeout: values.Seconds = 2.0  # its further wait for lower tiers
+    tier_timeout: values.Seconds = 2.0  # its further wait for lower tiers; see `has_fixed_wait`
 
     @property
     def has_lower_tier(self) -> bool:
@@ -91,6 +91,11 @@ class Settings(StoreSettings, EngineSettings, _PositionalOrder):
     # What the operator should be told once, a line each, and where each given value came from.
     notes: tuple[str, ...] = field(default=(), compare=False)
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def has_fixed_wait(self) -> bool:
+        """Whether `tier_timeout` was given. If not, the wait follows the tiers' speed."""
+        return "tier_timeout" in self.sources
 
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.shown().items())

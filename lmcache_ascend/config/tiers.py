@@ -27,7 +27,7 @@ _PLACE_KEYS = (
     *("host", "port", "database_id"),
 )
 _CREDENTIALS = ("password", "secret", "token", "access_key", "api_key", "secret_key")
-_MIN_REMOTE_SECONDS = 5.0
+_MIN_REMOTE_SECONDS = 8.0  # under the time after which the store calls a tier hung
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,14 @@ class TierSpec:
     arguments: Mapping[str, Any] = field(repr=False)  # of the class. They may hold secrets
     place: str  # where the tier is, with no secret. Equal places are the same tier
     description: str  # for the log, with no secret
+    stripe: str | None = None  # tiers of one stripe share a copy. Any other has its own
 
 
 def tier_specs(settings: StoreSettings) -> list[TierSpec]:
     """In the order of the settings. Raises ValueError if an entry of `tiers` is wrong."""
     specs = []
     if settings.local_disk and settings.max_local_disk_size > 0:
-        specs.append(_disk(settings.local_disk, settings.max_local_disk_size))
+        specs += _disks(settings.local_disk, settings.max_local_disk_size)
     if settings.remote_url:
         specs.append(_remote(translate(settings.remote_url, settings.extra_config)[0], settings))
     specs += (_remote(adapter, settings) for adapter in settings.l2_adapters)
@@ -82,13 +83,21 @@ def _from_entry(entry: Mapping[str, Any], settings: StoreSettings) -> TierSpec:
     return TierSpec(choice, options, place, place)
 
 
-def _disk(directory: str, size_gib: float) -> TierSpec:
+def _disks(directories: str, size_gib: float) -> list[TierSpec]:
+    """Each directory is a tier with an equal share of the size, so that each can fail alone."""
+    paths = list(dict.fromkeys(map(os.path.abspath, directories.split(","))))
+    stripe = "local_disk" if len(paths) > 1 else None
+    return [_disk(path, size_gib / len(paths), stripe) for path in paths]
+
+
+def _disk(directory: str, size_gib: float, stripe: str | None = None) -> TierSpec:
     directory = os.path.abspath(directory)
     return TierSpec(
         "disk",
         {"directory": directory, "limit_bytes": int(size_gib * 2**30)},
         place=os.path.join(directory, _DISK_FOLDER),
         description=f"{size_gib:g} GiB of disk in {directory}",
+        stripe=stripe,
     )
 
 

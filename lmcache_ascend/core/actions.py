@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmcache_ascend.core.keys import KeyChain
-from lmcache_ascend.core.transfers import Load, PoolOffsets, Save
+from lmcache_ascend.core.transfers import Load, Origin, PoolOffsets, Save
 
 
 @dataclass(slots=True)
@@ -17,6 +17,7 @@ class TrackedRequest:
     saves: bool = True
     hit_limit: int | None = None  # a hit may cover no more tokens than this
     expected: bool = False  # a prefill engine has just computed this prompt, so wait for its save
+    origin: Origin | None = None
 
 
 class StartLookup(NamedTuple):
@@ -28,6 +29,7 @@ class StartLookup(NamedTuple):
     expected: bool
     device_keys: list[bytes]  # of the chunks before `first_chunk`
     is_repeat: bool  # the request has been looked up before
+    origin: Origin | None = None
 
 
 class DeviceHit(NamedTuple):
@@ -45,6 +47,7 @@ class LookupResult(NamedTuple):
     offsets: PoolOffsets = {}  # noqa: RUF012
     media: Sequence[str] = ()  # the `Medium` that each leased chunk came from
     miss_reason: str | None = None  # a `MissReason`, or a word that a newer store has added
+    is_final: bool = True  # if not, a lower tier lacked room or time, and may yet give more
 
 
 class CancelLookup(NamedTuple):

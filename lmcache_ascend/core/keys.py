@@ -8,6 +8,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 KEY_FORMAT = 1
+MODEL_BYTES, TENANT_BYTES = 8, 16
+OWNER_BYTES = MODEL_BYTES + TENANT_BYTES
 
 
 class EmbeddedItem(NamedTuple):
@@ -36,6 +38,16 @@ def root_key(model_identity: bytes, chunk_tokens: int, lookahead_tokens: int) ->
     return digest(
         b"lmcache-ascend %d %d %d" % (KEY_FORMAT, chunk_tokens, lookahead_tokens), model_identity
     )
+
+
+def owner_of(model_identity: bytes, cache_salt: str | None) -> bytes:
+    """Says whose KV an object is: a digest of the model, then one of the tenant, or zeros.
+
+    Both are in the keys too, so requests with equal keys have the same owner.
+    """
+    salt = str(cache_salt).encode(errors="surrogatepass")
+    tenant = digest(b"tenant", salt)[:TENANT_BYTES] if cache_salt else bytes(TENANT_BYTES)
+    return digest(b"model", model_identity)[:MODEL_BYTES] + tenant
 
 
 class KeyChain:

@@ -42,6 +42,7 @@ class MissReason(StrEnum):
     STORE_DOWN = "store_down"
     RANKS_NOT_READY = "ranks_not_ready"
     TIER_DOWN = "tier_down"
+    TIER_TOO_SLOW = "tier_too_slow"
     DAMAGED = "damaged"
 
 

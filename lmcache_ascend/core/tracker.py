@@ -50,6 +50,7 @@ class _Lookup:
     lease: int | None  # None if the stores were not asked
     first_chunk: int
     result: LookupResult | None = None
+    found_in_step: int = 0
     loaded_tokens: int | None = None  # None until blocks are allocated
 
 
@@ -60,7 +61,7 @@ class _State:
     local_tokens: int = 0
     asked_at: float = 0.0
     asked_in_step: int | None = None
-    was_looked_up: bool = False
+    num_lookups: int = 0
     lookup: _Lookup | None = None  # while the request waits to be admitted
     saver: Saver | None = None  # while it runs
 
@@ -146,7 +147,7 @@ class Tracker:
         state.local_tokens, state.asked_at, state.asked_in_step = local_tokens, now, self._step
         first_chunk, lookup = local_tokens // self._chunking.tokens, state.lookup
         if lookup and lookup.loaded_tokens is None and lookup.first_chunk <= first_chunk:
-            return []
+            return self._look_up(state, first_chunk) if self._may_do_better(state, lookup) else []
         if lookup and lookup.loaded_tokens:
             # The request is back without having run, so its load failed. It gets no further hit,
             # since that load might fail as well, for ever.
@@ -156,7 +157,7 @@ class Tracker:
     def found(self, result: LookupResult) -> None:
         """Ignores the answer to a lookup that has been cancelled."""
         if result.lease in self._leases and (lookup := self._leases[result.lease].lookup):
-            lookup.result = result
+            lookup.result, lookup.found_in_step = result, self._step
             if result.end_chunk <= lookup.first_chunk:
                 del self._leases[result.lease]
 
@@ -231,14 +232,14 @@ class Tracker:
             if computed + scheduled >= saver.next_save_at:
                 tables = live_tables(request_id) if live_tables else None
                 if objects := saver.collect(computed, scheduled, tables):
-                    saves.append(Save(request_id, objects))
+                    saves.append(Save(request_id, objects, state.request.origin))
         return saves
 
     def leaving(self, request_id: str) -> Save | None:
         """The request's last resume point. Drop the save if the next step reuses a block of it."""
         state = self._states.get(request_id)
         objects = state.saver.collect_last() if state and state.saver else []
-        return Save(request_id, objects) if objects else None
+        return Save(request_id, objects, state.request.origin) if state and objects else None
 
     def finish(self, request_id: str) -> list[Action]:
         state = self._states.pop(request_id, None)
@@ -252,12 +253,22 @@ class Tracker:
         stale = [state for state in self._leases.values() if now - state.asked_at > OFFER_SECONDS]
         return [action for state in stale for action in self._forget_lookup(state)]
 
+    def _may_do_better(self, state: _State, lookup: _Lookup) -> bool:
+        """Whether the answer was not final, and the request has waited since for other reasons.
+
+        Others overtake a request while it is looked up, so each repeat comes twice as late.
+        """
+        if lookup.result is None or lookup.result.is_final:
+            return False
+        return self._step - lookup.found_in_step >= 1 << state.num_lookups
+
     def _look_up(self, state: _State, first_chunk: int) -> list[Action]:
         request, lease = state.request, self._next_lease
         end_chunk = self._max_end_chunk(request)
         all_keys = request.chain.keys(request.tokens, 0, end_chunk) if end_chunk > 0 else []
         device_keys, keys = all_keys[:first_chunk], all_keys[first_chunk:]
-        is_repeat, state.was_looked_up = state.was_looked_up, True
+        is_repeat = state.num_lookups > 0
+        state.num_lookups += 1
         actions = self._forget_lookup(state)
         state.saver = None
         if not keys:
@@ -267,10 +278,10 @@ class Tracker:
             return actions
         self._next_lease += 1
         self._leases[lease], state.lookup = state, _Lookup(lease, first_chunk)
+        expected, request.expected = request.expected, False
         actions.append(
-            StartLookup(lease, first_chunk, keys, request.expected, device_keys, is_repeat)
+            StartLookup(lease, first_chunk, keys, expected, device_keys, is_repeat, request.origin)
         )
-        request.expected = False
         return actions
 
     def _max_end_chunk(self, request: TrackedRequest) -> int:

@@ -1,11 +1,12 @@
 """Loads and saves, as the scheduler describes them to the workers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from lmcache_ascend.core.groups import Chunking, Retention
+from lmcache_ascend.core.keys import OWNER_BYTES
 
 # By group, as vLLM keeps them: the block id at each position of a request.
 BlockTables = Sequence[Sequence[int]]
@@ -14,6 +15,13 @@ BlockTables = Sequence[Sequence[int]]
 PoolOffsets = Mapping[int, Mapping[bytes, Mapping[int, Sequence[int]]]]
 
 NULL_BLOCK = 0  # vLLM's shared placeholder for positions that a group no longer needs
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The request that a lookup or a save is for. Lower tiers take or shed its prefix whole."""
+
+    request: int  # unique within the engine
+    owner: Annotated[bytes, msgspec.Meta(min_length=OWNER_BYTES, max_length=OWNER_BYTES)]
 
 
 # Objects are Structs, since a long prompt has hundreds and a NamedTuple is slow to pickle.
@@ -57,6 +65,7 @@ class Save(NamedTuple):
 
     request_id: str
     objects: list[ObjectToSave]
+    origin: Origin | None = None
 
 
 def objects_to_load(

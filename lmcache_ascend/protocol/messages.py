@@ -20,16 +20,18 @@ import msgspec
 
 from lmcache_ascend.core.groups import ObjectExtent
 from lmcache_ascend.core.labels import Role
+from lmcache_ascend.core.transfers import Origin
 
 # Names the socket, so that releases whose messages differ run their stores side by side. A field
 # with a default can be added at a message's end within a version, since older readers ignore it.
 VERSION = 1
 NO_FD = -1
 NO_LEASE = -1  # the id of a `Lookup` that has no keys to lease
+MAX_SECONDS = 86400
 
 Key = Annotated[bytes, msgspec.Meta(max_length=64)]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 
 class ProtocolError(ValueError):
@@ -134,6 +136,17 @@ class Lookup(Message, frozen=True):
     expected: bool = False  # a prefill engine has just computed these: retry until that time
     device_keys: list[Key] = []  # of the chunks before `first_chunk`, which count as used
     is_repeat: bool = False  # the store has been told of this request before
+    origin: Origin | None = None
+    # How long the engine takes to compute a chunk. With it, the store reads for as long as that is
+    # faster, and `tier_seconds` is only how far it may fall behind.
+    chunk_seconds: Seconds | None = None
+    can_defer: bool = False  # the engine runs meanwhile, so its other leases will end and free room
+
+
+class Fetching(Message, frozen=True):
+    """A lookup with `chunk_seconds` still waits for lower tiers. Sent every `tier_seconds`."""
+
+    lease: int
 
 
 class LookupReply(Message, tag="Found", frozen=True):
@@ -187,6 +200,7 @@ class Reserve(Message, frozen=True):
 
     ticket: int  # unique on this connection
     objects: list[NewObject]
+    origin: Origin | None = None
 
 
 class NoOffset(enum.IntEnum):
@@ -224,6 +238,7 @@ class Usage(Message, frozen=True):
     leases: int
     tier_problems: dict[str, str | None]  # by lower tier; None while it is healthy
     damaged_objects: int
+    unwritten_objects: dict[str, int] = {}  # by lower tier
 
 
 class Changed(Message, frozen=True):
@@ -262,6 +277,10 @@ class TierStatus(Record, frozen=True):
     model_bytes: dict[str, int]  # held in memory; for a lower tier, sent to it by this store
     problem: str | None
     can_clear: bool | None = None  # whether `Clear` empties it. None from an earlier release
+    unwritten_objects: int = 0  # did not reach this lower tier
+    read_bytes_per_second: float | None = None  # as last measured
+    is_too_slow: bool = False  # computing was faster than reading, when the two were last compared
+    is_readable: bool | None = None  # whether it gives hits, despite any `problem`
 
 
 class Status(Message, frozen=True):

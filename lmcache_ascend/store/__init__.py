@@ -2,9 +2,11 @@
 
 store.py          takes each message to its owner; start reading there
 engines.py        who is connected
-leases.py         hits, from the lookup (lookup.py) until the last rank has loaded
+leases.py         hits, from the lookup (lookup.py, match.py) until the last rank has loaded
 reservations.py   saves, from the reservation until the commit
-memory.py         the memory tier, made of index.py, eviction.py, allocator.py and misses.py
+memory.py         the memory tier, made of index.py, eviction.py, allocator.py,
+                  compactor.py and misses.py
+slices.py         does long jobs a little at a time; tables.py and chain.py keep pauses short too
 stats.py, events.py   counts for `status`, and KV events
 policy/           what is evicted first
 tiers/            the disk and remote tiers

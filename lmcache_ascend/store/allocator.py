@@ -1,32 +1,25 @@
-"""Allocates the pool's space, through LMCache's StorageManager.
+"""Allocates the pool's space: a chain of ranges and holes, in the order of their offsets.
 
-That is an internal API, so the version is pinned, and only this module and `tiers.adapter` use it.
-Its own eviction and prefetch stay idle: they work on timers, and can neither make room for a
-save that is waiting nor give up at a deadline.
+LMCache's allocator will not do. It cannot tell what lies beside a hole or put an object at a given
+place, and `compactor.py` needs both.
 """
 
-import functools
 import itertools
-import threading
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-import lmcache
-import torch
-from lmcache.v1.distributed.api import MemoryLayoutDesc
-from lmcache.v1.distributed.config import (
-    EvictionConfig,
-    L1ManagerConfig,
-    L1MemoryManagerConfig,
-    StorageManagerConfig,
-)
-from lmcache.v1.distributed.storage_manager import StorageManager
+from sortedcontainers import SortedList
 
-from lmcache_ascend.store.objects import ALIGN_BYTES, PoolRange, aligned
+from lmcache_ascend.store.chain import Chain, Link
+from lmcache_ascend.store.objects import PoolRange, aligned
 
-_NEVER_SECONDS = 2**31 - 1  # by default a reservation expires, even under a live copy
-_NOTIFIER_MILLISECONDS = 60_000  # nothing here waits for its ticks
+# Where sizes are mixed, this share of the pool may stay free. Small objects take the smallest
+# holes, so large holes gather there, and large objects seldom need anything to be moved.
+SPARE_SHARE = 1 / 32
+
+# Gives up ranges of about this many bytes. It may stop early, even with an empty list, so as not
+# to hold up the store. None means that nothing can be evicted.
+Evict = Callable[[int], list[PoolRange] | None]
 
 
 class Pool(Protocol):
@@ -34,97 +27,114 @@ class Pool(Protocol):
 
     size: int
     wanted_bytes: int
-    address: int
     view: memoryview
     has_huge_pages: bool
+
+
+class Hole(Link):
+    """Free space. No two holes are neighbours."""
+
+    offset: int
+    size: int
 
 
 class Allocator:
     def __init__(self, pool: Pool) -> None:
         self.size = self.free_bytes = pool.size
+        self.chain: Chain[PoolRange | Hole] = Chain()
         self._pool = pool
-        self._handles = itertools.count()
-        lmcache.device_ops.bind_native(
-            SimpleNamespace(
-                alloc_pinned_ptr=lambda size, flags=0, address=pool.address: address,
-                free_pinned_ptr=lambda address: None,
-            )
-        )
-        memory = L1MemoryManagerConfig(
-            pool.size, use_lazy=False, shm_name="", align_bytes=ALIGN_BYTES
-        )
-        self._manager = StorageManager(
-            StorageManagerConfig(
-                L1ManagerConfig(
-                    memory, write_ttl_seconds=_NEVER_SECONDS, read_ttl_seconds=_NEVER_SECONDS
-                ),
-                EvictionConfig("noop", trigger_watermark=float("inf")),
-                periodic_notifier_interval_ms=_NOTIFIER_MILLISECONDS,
-            )
-        )
-        (self._l1,) = self._manager.l1_managers()
+        self._spare_bytes = 0.0  # that `allocate` leaves free if it can evict instead
+        self._holes = SortedList()  # of (size, offset, hole)
+        hole = Hole(0, pool.size)
+        self.chain.prepend(hole)
+        self._list(hole)
 
-    def allocate(
-        self, size: int, count: int, evict: Callable[[int], list[PoolRange]]
-    ) -> list[PoolRange]:
-        """Up to `count` ranges of this size, which the caller must `free` in the end.
+    def has_hole(self, size: int) -> bool:
+        return bool(self._holes) and self._holes[-1][0] >= size
 
-        `evict(n)` is called for room. It gives up ranges of at least n bytes in all, if it can.
+    def holes(self) -> Iterator[Hole]:
+        """Largest first."""
+        return (hole for _, _, hole in reversed(self._holes))
+
+    def allocate(self, size: int, count: int, evict: Evict) -> list[PoolRange]:
+        """Up to `count` ranges. The caller must set the `node` of each, and `free` it in the end.
+
+        It evicts no more bytes than it is asked for, so it gives fewer if the holes are too small.
         """
         needed = aligned(size)
-        if needed > self.size:
-            return []
-        evicted = evict(count * needed - self.free_bytes)
-        # In a full pool most saves fit what they evict, which spares LMCache's allocator.
+        lacking_bytes = count * needed - max(0, self.free_bytes - int(self._spare_bytes))
+        evicted = (evict(lacking_bytes) or []) if lacking_bytes > 0 else []
+        # In a full pool most saves fit what they evict, and then no hole is made.
         granted = [allocation for allocation in evicted if allocation.size == size][:count]
         if len(granted) < len(evicted):
-            self.free(sorted(set(evicted).difference(granted)))
-        batch = count - len(granted)
-        while len(granted) < count:
-            if more := self._allocate_all_or_none(size, batch):
-                granted += more
-            elif batch > 1:
-                batch = 1
-            elif evicted := evict(needed):  # the free bytes are not in one piece
-                self.free(evicted)
-            else:
-                break
+            kept = set(granted)
+            self.free(allocation for allocation in evicted if allocation not in kept)
+        while len(granted) < count and (hole := self._smallest_hole(needed)):
+            fitting = min(count - len(granted), hole.size // needed)
+            granted += self._fill(hole, [PoolRange(0, size) for _ in range(fitting)])
+        if len(granted) < count and self.free_bytes >= needed:
+            self._spare_bytes = SPARE_SHARE * self.size
+        elif self._spare_bytes:  # none is left once the pool has turned over without needing it
+            self._spare_bytes = max(0, self._spare_bytes - SPARE_SHARE * count * needed)
         return granted
 
-    def free(self, allocations: Sequence[PoolRange]) -> None:
-        self._l1.delete([allocation.handle for allocation in allocations])
-        self.free_bytes += sum(aligned(allocation.size) for allocation in allocations)
+    def free(self, allocations: Iterable[PoolRange]) -> None:
+        for allocation in allocations:
+            hole = Hole(allocation.offset, aligned(allocation.size))
+            self.free_bytes += hole.size
+            hole.link_before(allocation)
+            allocation.unlink()
+            for neighbour in hole.before, hole.after:
+                if isinstance(neighbour, Hole):
+                    self._unlist(neighbour)
+                    neighbour.unlink()
+                    hole.offset = min(hole.offset, neighbour.offset)
+                    hole.size += neighbour.size
+            self._list(hole)
+
+    def move(self, allocation: PoolRange, hole: Hole) -> None:
+        """Copies an unpinned range to the start of a hole that is not its neighbour."""
+        self._pool.view[hole.offset : hole.offset + allocation.size] = self.view(allocation)
+        self.free([allocation])
+        self._fill(hole, [allocation])
 
     def view(self, allocation: PoolRange) -> memoryview:
         return self._pool.view[allocation.offset : allocation.offset + allocation.size]
 
     def check_integrity(self, in_use: Sequence[PoolRange]) -> None:
-        """Asserts that these ranges are all that is allocated, by our count and by LMCache's."""
-        ordered = sorted(in_use, key=lambda allocation: allocation.offset)
-        assert all(a.offset + a.size <= b.offset for a, b in itertools.pairwise(ordered)), "overlap"
-        used_bytes = sum(aligned(allocation.size) for allocation in in_use)
-        status = self._l1.report_status()
-        counted = status["total_object_count"], status["memory_used_bytes"]
-        assert counted == (len(in_use), used_bytes), "space is lost"
-        assert self.free_bytes == self.size - used_bytes, "free bytes are miscounted"
+        """Asserts that these ranges are all that is allocated, and that holes fill the rest."""
+        links = list(self.chain)
+        holes = [link for link in links if isinstance(link, Hole)]
+        sizes = [link.size if isinstance(link, Hole) else aligned(link.size) for link in links]
+        offsets = [*(link.offset for link in links), self.size]
+        assert offsets == [0, *itertools.accumulate(sizes)], "ranges overlap or leave a gap"
+        assert len(links) == len(in_use) + len(holes), "space is lost"
+        assert set(links) == {*in_use, *self.holes()}, "a range or a hole is not in the chain"
+        assert not any(isinstance(hole.after, Hole) for hole in holes), "holes are not merged"
+        assert self.free_bytes == sum(hole.size for hole in holes), "free bytes are miscounted"
 
-    def close(self) -> None:
-        # In the background, since it waits for threads that sleep a second at a time.
-        threading.Thread(target=self._manager.close, name="lmcache-close").start()
+    def _smallest_hole(self, size: int) -> Hole | None:
+        """The smallest that fits, which leaves large holes to large objects."""
+        return self._holes[self._holes.bisect_left((size,))][2] if self.has_hole(size) else None
 
-    def _allocate_all_or_none(self, size: int, count: int) -> list[PoolRange]:
-        if aligned(size) * count > self.free_bytes:
-            return []
-        handles = list(itertools.islice(self._handles, count))
-        # Temporary objects do not wake the thread that feeds LMCache's own lower tiers.
-        results = self._l1.reserve_write(handles, [True] * count, _layout(size))
-        if results[handles[0]][1] is None:
-            return []
-        self._l1.finish_write(handles)  # an object's node says whether it has been written
-        self.free_bytes -= aligned(size) * count
-        return [PoolRange(handle, results[handle][1].meta.address, size) for handle in handles]
+    def _fill(self, hole: Hole, allocations: list[PoolRange]) -> list[PoolRange]:
+        """Puts these ranges at the start of the hole, which keeps what is left."""
+        self._unlist(hole)
+        for allocation in allocations:
+            size = aligned(allocation.size)
+            allocation.offset = hole.offset
+            allocation.link_before(hole)
+            hole.offset += size
+            hole.size -= size
+            self.free_bytes -= size
+        if hole.size:
+            self._list(hole)
+        else:
+            hole.unlink()
+        return allocations
 
+    def _list(self, hole: Hole) -> None:
+        self._holes.add((hole.size, hole.offset, hole))
 
-@functools.lru_cache(maxsize=256)
-def _layout(size: int) -> MemoryLayoutDesc:
-    return MemoryLayoutDesc([torch.Size([size])], [torch.uint8])
+    def _unlist(self, hole: Hole) -> None:
+        self._holes.remove((hole.size, hole.offset, hole))

@@ -28,7 +28,7 @@ class KVEvents:
             required = session.engine.required
             if names := required.full_names or required.tail_names:
                 for node in nodes:
-                    if node.ready.keys() >= names and not node.is_invalid:
+                    if node.ready.keys() >= names:
                         changes[node.id.key] = is_stored
 
     def flush(self) -> None:

@@ -5,12 +5,14 @@ prefix loses its tail before its head however it was saved. Of the others, those
 device also holds go first. The policy chooses the order of the rest.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
+from lmcache_ascend.store.chain import Chain
 from lmcache_ascend.store.index import Index
-from lmcache_ascend.store.objects import Node
+from lmcache_ascend.store.objects import DeviceMark, Node
 from lmcache_ascend.store.policy import EvictionPolicy
+
+_MAX_PASSED_NODES = 256  # in one call, since half of the pool may be parents
 
 
 class Evictor:
@@ -18,49 +20,62 @@ class Evictor:
 
     def __init__(self, policy: EvictionPolicy, index: Index) -> None:
         self._policy, self._index = policy, index
-        self.on_device: set[Node] = set()  # an engine will save these again; see exclusive.py
-        self._first: OrderedDict[Node, None] = OrderedDict()  # candidates among those, oldest first
+        self._first: Chain[DeviceMark] = Chain()  # the marked candidates, oldest first
+        self.is_exhausted = False
 
-    def offer_first(self, nodes: Iterable[Node]) -> None:
-        """Queues those of these nodes that are `on_device`. The policy keeps them too."""
+    def mark(self, nodes: Iterable[Node]) -> None:
+        """Takes nodes tail first, and queues them to go first. The policy keeps them too."""
         for node in nodes:
-            if node in self.on_device:
-                self._first[node] = None
-                self._first.move_to_end(node)
+            self.unmark(node)
+            node.mark = DeviceMark(node, self._first)
+            node.mark.link_before(self._first.end)
+
+    def unmark(self, node: Node) -> None:
+        if node.mark is not None:
+            node.mark.unlink()
+            node.mark = None
+
+    def unmark_all(self) -> None:
+        """The marks stay in the old queue, from which nothing is evicted."""
+        self._first = Chain()
 
     def next_victim(self) -> Node | None:
-        """A node that may be evicted now. The caller must `remove` it."""
-        # A candidate that is passed over is offered again when it is unpinned or childless.
-        while self._first:
-            first = self._first.popitem(last=False)[0]
-            if first in self.on_device and self._is_evictable(first):
-                return first
-        while (node := self._policy.pop_candidate()) is not None:
-            if not node.is_candidate:  # or this loop might never end
+        """A node that may be evicted now, which the caller must `remove`.
+
+        None if there is none, and then `is_exhausted` is set, or if many had to be passed over.
+        Those are offered again when they are unpinned or childless.
+        """
+        first, child_counts, num_passed = self._first, self._index.child_counts.parts, 0
+        while num_passed < _MAX_PASSED_NODES:
+            if first.end.after is not first.end:
+                node = first.pop_many(1)[0].node
+            elif (candidate := self._policy.pop_candidate()) is None:
+                break
+            elif candidate.is_candidate:
+                node, candidate.is_candidate = candidate, False
+            else:  # this might go on for ever
                 raise RuntimeError(
                     f"{type(self._policy).__name__}.pop_candidate returned a node that it had "
                     "returned already, or that has been removed"
                 )
-            node.is_candidate = False
-            if self._is_evictable(node):
+            if not node.pins and node.id not in child_counts[node.id.key[-1:]]:
                 return node
+            num_passed += 1
+        self.is_exhausted = num_passed < _MAX_PASSED_NODES
         return None
 
     def remove(self, node: Node) -> None:
-        """Takes the node out of the index and out of the policy."""
-        parent = self._index.remove(node)
-        if self.on_device or self._first:
-            self.on_device.discard(node)
-            self._first.pop(node, None)
-            if parent is not None and parent in self.on_device:
-                self._first[parent] = None
-                self._first.move_to_end(parent, last=False)
+        """Takes the node out of the policy, and out of the index unless that has been cleared."""
+        parent = None if node.epoch.is_over else self._index.remove(node)
+        if node.mark is not None:
+            self.unmark(node)
         if node.ready:
             node.is_candidate = False
             self._policy.on_remove(node)
-        if parent is not None and not parent.pins and not parent.is_candidate:
+        if parent is None:
+            return
+        if parent.mark is not None:
+            parent.mark.queue.prepend(parent.mark)
+        if not parent.pins and not parent.is_candidate:
             parent.is_candidate = True
             self._policy.on_last_child_removed(parent)
-
-    def _is_evictable(self, node: Node) -> bool:
-        return not node.pins and node.id not in self._index.child_counts

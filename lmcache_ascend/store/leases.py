@@ -6,14 +6,14 @@
 A granted lease pins its nodes. It never expires, since a rank may still be copying from them.
 """
 
-import itertools
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from lmcache_ascend.core.labels import MissReason
-from lmcache_ascend.protocol.messages import NO_LEASE, Leased, Lookup, LookupReply
+from lmcache_ascend.protocol.messages import NO_LEASE, Fetching, Leased, Lookup, LookupReply
 from lmcache_ascend.store.engines import Engine, Session
 from lmcache_ascend.store.exclusive import Exclusivity
 from lmcache_ascend.store.lookup import LookupContext, PrefixLookup, note_request
@@ -28,6 +28,7 @@ class _Lease:
     holders: set[Session]  # the ranks that have yet to release it
     lookup: PrefixLookup  # holds the pins
     steps: Generator[float, None, LookupReply]
+    next_news: float  # when the requester is next told that it still waits
     reply: LookupReply | None = None  # None while it waits
 
 
@@ -57,8 +58,10 @@ class Leases:
             self._refuse(requester, request)
             return
         holders = {engine.ranks[rank] for rank in request.ranks}
-        lookup = PrefixLookup(self._context, request, engine.required_by(holders), requester.model)
-        lease = _Lease(requester, holders, lookup, lookup.run())
+        lookup = PrefixLookup(self._context, request, engine.required_by(holders), requester)
+        is_paced = request.chunk_seconds is not None and request.tier_seconds > 0
+        next_news = self._context.clock() + request.tier_seconds if is_paced else math.inf
+        lease = _Lease(requester, holders, lookup, lookup.run(), next_news)
         self._leases[engine, request.lease] = lease
         self._advance(lease)
 
@@ -68,16 +71,23 @@ class Leases:
             lease.holders.discard(session)
             if not lease.holders:
                 self._end(lease)
+                self.resume()
 
     def cancel(self, session: Session, lease_id: int) -> None:
         """Ends the lease for all ranks, answered or not."""
         if lease := self._leases.get((session.engine, lease_id)):
             self._end(lease)
+            self.resume()
 
     def resume(self) -> None:
         """Call it at a deadline, and whenever a save or a lower tier's task has ended."""
-        for lease in list(self._deadlines):
-            self._advance(lease)
+        prefetch = self._context.lower.prefetch
+        while self._deadlines:
+            prefetch.has_admitted = False
+            for lease in list(self._deadlines):
+                self._advance(lease)
+            if not prefetch.has_admitted:
+                return
 
     def refuse_waiting(self, session: Session) -> None:
         """Answers with a miss each waiting lookup that this session asked for or would load."""
@@ -85,13 +95,16 @@ class Leases:
             if session is lease.requester or session in lease.holders:
                 self._end(lease)
                 self._refuse(lease.requester, lease.lookup.request)
+        self.resume()
 
     def release_all(self, session: Session) -> None:
         """For a session that has ended."""
         self.refuse_waiting(session)
-        for engine, lease_id in list(self._leases):
-            if engine is session.engine:
-                self.release(session, lease_id)
+        for (engine, _), lease in list(self._leases.items()):
+            lease.holders.discard(session)
+            if engine is session.engine and not lease.holders:
+                self._end(lease)
+        self.resume()
 
     def deadlines(self) -> list[float]:
         return list(self._deadlines.values())
@@ -100,6 +113,7 @@ class Leases:
         return (node for lease in self._leases.values() for node in lease.lookup.pinned)
 
     def check_integrity(self) -> None:
+        assert len(self._context.lower.prefetch) <= len(self._leases), "a fetch has no lease"
         for (engine, _), lease in self._leases.items():
             assert lease.holders and lease.holders <= set(engine.sessions), "a lease is orphaned"
 
@@ -109,7 +123,7 @@ class Leases:
 
     def _advance(self, lease: _Lease) -> None:
         try:
-            self._deadlines[lease] = next(lease.steps)
+            deadline = next(lease.steps)
         except StopIteration as stop:
             reply = lease.reply = stop.value
             self._deadlines.pop(lease, None)
@@ -120,6 +134,11 @@ class Leases:
                     if session in lease.holders:
                         self._outbox.send(session, Leased(reply.lease))
             self._answer(lease.requester, reply)
+            return
+        if (now := self._context.clock()) >= lease.next_news:
+            lease.next_news = now + lease.lookup.request.tier_seconds
+            self._outbox.send(lease.requester, Fetching(lease.lookup.request.lease))
+        self._deadlines[lease] = min(deadline, lease.next_news)
 
     def _refuse(self, requester: Session, request: Lookup) -> None:
         first, generation = request.first_chunk, self._context.generation
@@ -140,6 +159,6 @@ class Leases:
         self._deadlines.pop(lease, None)
         lease.steps.close()
         if lookup.leased and lower.runners:
-            lower.writer.note_order(itertools.pairwise(lookup.request.keys))
-            lower.writer.write(lookup.leased, lookup.required.all, lease.requester.hello)
-        self._context.memory.unpin(lookup.leased)
+            origin = lookup.request.origin
+            lower.writer.write(lookup.leased, lookup.required.all, lease.requester, origin)
+        lookup.close()

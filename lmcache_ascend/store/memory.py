@@ -4,15 +4,17 @@ pin_or_add -> reserve -> (the bytes are written) -> publish or abandon -> unpin
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from lmcache_ascend.store.allocator import Allocator
+from lmcache_ascend.store.allocator import Allocator, Evict
+from lmcache_ascend.store.compactor import Compactor
 from lmcache_ascend.store.events import KVEvents
 from lmcache_ascend.store.eviction import Evictor
 from lmcache_ascend.store.index import Index
 from lmcache_ascend.store.misses import MissHistory
 from lmcache_ascend.store.objects import (
+    ALIGN_BYTES,
     AbsentObject,
     Node,
     NodeId,
@@ -21,7 +23,12 @@ from lmcache_ascend.store.objects import (
     aligned,
 )
 from lmcache_ascend.store.policy import EvictionPolicy
+from lmcache_ascend.store.slices import Steps
 from lmcache_ascend.store.stats import Counts
+
+# The most that one step does. Steps are what `slices.py` makes its slices of.
+_MAX_GRANTED_OBJECTS = 256
+_MAX_EVICTED_OBJECTS = 512
 
 
 class MemoryTier:
@@ -38,41 +45,44 @@ class MemoryTier:
         self.index = Index()
         self.misses = MissHistory(self.index)
         self.num_objects = 0
-        self.model_bytes: Counter[str] = Counter()
+        self.model_bytes: defaultdict[str, int] = defaultdict(int)  # quicker than a Counter
         self._evictor = Evictor(policy, self.index)
+        self._compactor = Compactor(allocator, self._evict)
+        self._set_aside: set[StoredObject] = set()
         self._events, self._counts = events, counts
 
-    def pin_or_add(self, node_id: NodeId, previous_key: bytes, model: str) -> Node:
+    def pin_or_add(
+        self, node_id: NodeId, previous_key: bytes, model: str, owner: bytes = b""
+    ) -> Node:
         """Pins the node, which is added if need be and goes again at `unpin` if it stays empty."""
-        node = self.index.nodes.get(node_id)
+        node = self.index.nodes.parts[node_id.key[-1:]].get(node_id)
         if node is None:
             parent = None
             if node_id.is_resume_point:
                 parent = NodeId(node_id.key, node_id.chunk, False)
             elif previous_key:
                 parent = NodeId(previous_key, node_id.chunk - 1, False)
-            node = Node(node_id, parent and self.misses.nearest_with_room(parent), model)
+            node = Node(node_id, parent and self.misses.nearest_with_room(parent), model, owner)
             self.index.add(node)
         node.pins += 1
-        self._evictor.on_device.discard(node)
+        if node.mark is not None:
+            self._evictor.unmark(node)
         return node
 
     def pin(self, nodes: Sequence[Node]) -> None:
         """Keeps these nodes' bytes where they are, until `unpin`."""
         for node in nodes:
             node.pins += 1
-        if self._evictor.on_device:
-            self._evictor.on_device.difference_update(nodes)
+            if node.mark is not None:
+                self._evictor.unmark(node)
 
     def mark_on_device(self, keys: Sequence[bytes]) -> None:
         """Has this prompt's chunks evicted first, each until it is next pinned."""
         found = (self.index.nodes.get(NodeId(key, chunk, False)) for chunk, key in enumerate(keys))
-        nodes = [node for node in found if node is not None]
-        self._evictor.on_device.update(nodes)
-        self._evictor.offer_first(reversed(nodes))
+        self._evictor.mark(reversed([node for node in found if node is not None]))
 
     def unmark_all(self) -> None:
-        self._evictor.on_device.clear()
+        self._evictor.unmark_all()
 
     def unpin(self, nodes: Sequence[Node]) -> None:
         """Takes nodes head first. With its last pin, each is offered for eviction or freed."""
@@ -81,48 +91,66 @@ class MemoryTier:
             node.pins -= 1
             if node.pins:
                 continue
-            if node.ready and not (self.only_stages or node.is_invalid):
+            if node.is_removed:
+                unwanted += self._take_ranges(node)
+            elif node.epoch.is_over:
+                continue  # `free_cleared` has yet to come to it
+            elif node.ready and not self.only_stages:
                 node.is_candidate = True
                 kept.append(node)
+                if node.mark is not None:
+                    node.mark.queue.extend([node.mark])
             else:
-                unwanted += self._remove(node)
+                self._remove(node)
+                unwanted += self._take_ranges(node)
         if kept:
             self.policy.on_release(kept)
-            if self._evictor.on_device:
-                self._evictor.offer_first(kept)
         if unwanted:
             self.allocator.free(unwanted)
 
     def reserve(self, wanted: Sequence[AbsentObject]) -> list[StoredObject]:
         """Makes room for these objects in their order, and returns those that fit.
 
-        The caller must `publish` or `abandon` each before it unpins the node.
+        The caller must `publish` or `abandon` each before it unpins the node. Making room may copy
+        as many bytes as are wanted, so a caller that wants many should use `reserve_in_steps`.
         """
-        granted = []
-        for size, group in itertools.groupby(wanted, _size):
-            run = list(group)
-            allocations = self.allocator.allocate(size, len(run), self._evict)
-            for absent, allocation in zip(run, allocations, strict=False):
-                stored = StoredObject(absent.node, absent.spec, allocation)
-                absent.node.arriving[absent.spec.name] = stored
-                granted.append(stored)
-            for absent in run[len(allocations) :]:
-                self.misses.note_no_room(absent.node, absent.spec)
+        granted: list[StoredObject] = []
+        for _ in self.reserve_in_steps(wanted, granted):
+            pass
         return granted
+
+    def reserve_in_steps(
+        self, wanted: Sequence[AbsentObject], granted: list[StoredObject]
+    ) -> Steps[None]:
+        """As `reserve`, but adds to `granted` as it goes, and may be given up after any step.
+
+        An object that someone else has reserved meanwhile is left out.
+        """
+        for size, group in itertools.groupby(wanted, _size):
+            run, done = list(group), 0
+            while done < len(run) and aligned(size) <= self.allocator.size:
+                batch = run[done : done + _MAX_GRANTED_OBJECTS]
+                count = yield from self._reserve_batch(batch, size, granted)
+                done += count
+                if count < len(batch):
+                    break
+            for absent in run[done:]:
+                self.misses.note_no_room(absent.node, absent.spec)
 
     def publish(self, objects: Sequence[StoredObject]) -> None:
         """Lets lookups find these reserved objects, whose bytes have been written."""
         inserted = []
         for stored in objects:
             node = stored.node
-            if not (node.ready or node.is_invalid):
+            if not (node.ready or node.is_removed):
                 inserted.append(node)
             node.ready[stored.spec.name] = node.arriving.pop(stored.spec.name)
             self.model_bytes[node.model] += stored.allocation.size
         self.num_objects += len(objects)
         nodes = [stored.node for stored in objects]
         self.misses.note_stored(nodes)
-        self._events.note(nodes, is_stored=True)
+        if self._events.has_subscribers:
+            self._events.note([node for node in nodes if not node.is_invalid], is_stored=True)
         if inserted:
             self.policy.on_insert(inserted)
 
@@ -132,53 +160,140 @@ class MemoryTier:
             del stored.node.arriving[stored.spec.name]
         self.allocator.free([stored.allocation for stored in objects])
 
+    def set_aside(self, objects: Sequence[StoredObject]) -> None:
+        """Lets others reserve these reserved objects anew. Their ranges stay until `take_back`."""
+        for stored in objects:
+            del stored.node.arriving[stored.spec.name]
+        self._set_aside.update(objects)
+
+    def take_back(self, objects: Sequence[StoredObject]) -> list[StoredObject]:
+        """Returns, reserved again, those that nobody else has reserved. Frees the others."""
+        self._set_aside.difference_update(objects)
+        reserved = []
+        for stored in objects:
+            if stored.node.find(stored.spec) is None:
+                stored.node.arriving[stored.spec.name] = stored
+                reserved.append(stored)
+            else:
+                self.allocator.free([stored.allocation])
+        return reserved
+
     def invalidate(self, nodes: Iterable[Node]) -> None:
         """Takes pinned nodes out of the index, so that they can be saved anew elsewhere."""
         for node in nodes:
             if not node.is_invalid:
-                self._events.note((node,), is_stored=False)
-                self._evictor.remove(node)
-                node.is_invalid = True
+                self._remove(node)
+                node.is_removed = True
 
     def clear(self) -> None:
-        """Nothing is found from now on, but what is pinned keeps its bytes until it is unpinned."""
-        nodes = list(self.index.nodes.values())
-        for node in nodes:
-            self.misses.note_evicted(node)
-        self.pin(nodes)
-        self.invalidate(nodes)
-        self.unpin(nodes)
+        """Nothing is found from now on. The caller must then run `free_cleared`."""
+        self.index.clear()
+
+    def free_cleared(self) -> Steps[None]:
+        """Frees all that has been cleared, but what is pinned keeps its bytes until `unpin`."""
+        while (node := self.index.pop_cleared()) is not None:
+            allocations = self._remove_cleared(node)
+            self.allocator.free(allocations)
+            yield 2 + 2 * len(allocations)  # making a hole is twice the work of a save
+
+    def close(self) -> None:
+        """Breaks the nodes' cycles, which the garbage collector does not see."""
+        for node in self.index.all_nodes():
+            node.ready.clear()
+            node.arriving.clear()
+            self._evictor.unmark(node)
 
     def check_integrity(self, pins: Counter[Node]) -> None:
         """Asserts that these are all the pins, and that every byte of the pool is accounted for."""
-        nodes = set(self.index.nodes.values()) | set(pins)
+        nodes = set(self.index.all_nodes()) | set(pins)
         assert all(node.pins == pins[node] for node in nodes), "a pin has no holder"
         self.index.check_integrity()
         for node in nodes:
-            assert node.pins or (node.ready and not node.arriving), "a reservation has no holder"
-            is_parent = node.id in self.index.child_counts
-            assert node.pins or is_parent or node.is_candidate, "a node will never be evicted"
-        ready = [stored.allocation for node in nodes for stored in node.ready.values()]
-        arriving = [stored.allocation for node in nodes for stored in node.arriving.values()]
-        self.allocator.check_integrity(ready + arriving)
+            assert node.pins or not node.arriving, "a reservation has no holder"
+            if not (node.pins or node.epoch.is_over):
+                assert node.ready, "an empty node is kept"
+                is_parent = node.id in self.index.child_counts
+                assert is_parent or node.is_candidate, "a node will never be evicted"
+        ready = [stored for node in nodes for stored in node.ready.values()]
+        arriving = [stored for node in nodes for stored in node.arriving.values()]
+        objects = [*ready, *arriving, *self._set_aside]
+        self.allocator.check_integrity([stored.allocation for stored in objects])
+        assert all(s.allocation.node is s.node for s in objects), "a range has the wrong node"
+        assert all(stored.node.pins for stored in self._set_aside), "a range may be moved in use"
         assert self.num_objects == len(ready), "objects are miscounted"
 
-    def _evict(self, wanted_bytes: int) -> list[PoolRange]:
+    def _reserve_batch(
+        self, batch: list[AbsentObject], size: int, granted: list[StoredObject]
+    ) -> Steps[int]:
+        """Evicts once for all, then makes a hole for each that lacks one. Counts as `_grant`."""
+        num_evicted, free_bytes = self._counts.evicted_objects, self.allocator.free_bytes
+        done = self._grant(batch, size, granted, self._evict)
+        yield 1 + done + self._counts.evicted_objects - num_evicted
+        while done < len(batch):
+            unused_bytes = max(0, self.allocator.free_bytes - free_bytes)  # of those evicted
+            if not (yield from self._compactor.make_hole(aligned(size), unused_bytes)):
+                break
+            count = self._grant(batch[done:], size, granted, evict=lambda _: None)
+            done += count
+            yield 1 + count
+        return done
+
+    def _grant(
+        self, wanted: list[AbsentObject], size: int, granted: list[StoredObject], evict: Evict
+    ) -> int:
+        """Reserves what fits without a move. Returns how many, from the first, have room now."""
+        absent = [
+            each
+            for each in wanted
+            if each.spec.name not in each.node.arriving and each.spec.name not in each.node.ready
+        ]
+        allocations = self.allocator.allocate(size, len(absent), evict)
+        for each, allocation in zip(absent, allocations, strict=False):
+            node = allocation.node = each.node
+            stored = node.arriving[each.spec.name] = StoredObject(node, each.spec, allocation)
+            granted.append(stored)
+        if len(allocations) == len(absent):
+            return len(wanted)
+        return wanted.index(absent[len(allocations)])
+
+    def _evict(self, wanted_bytes: int) -> list[PoolRange] | None:
+        """An `allocator.Evict`. What has been cleared goes before anything that can be found."""
+        if self.index.has_cleared:
+            node = self.index.pop_cleared()
+            return [] if node is None else self._remove_cleared(node)
         evicted: list[PoolRange] = []
-        while wanted_bytes > 0 and (node := self._evictor.next_victim()) is not None:
+        while wanted_bytes > 0 and len(evicted) < _MAX_EVICTED_OBJECTS:
+            if (node := self._evictor.next_victim()) is None:
+                if self._evictor.is_exhausted and not evicted:
+                    return None
+                break
             self.misses.note_evicted(node)
-            for allocation in self._remove(node):
-                wanted_bytes -= aligned(allocation.size)
+            if self._events.has_subscribers:
+                self._events.note((node,), is_stored=False)
+            self._evictor.remove(node)
+            for allocation in self._take_ranges(node):
+                wanted_bytes -= allocation.size + -allocation.size % ALIGN_BYTES
                 evicted.append(allocation)
         self._counts.evicted_objects += len(evicted)
         return evicted
 
-    def _remove(self, node: Node) -> list[PoolRange]:
-        """Forgets an unpinned node. The caller must free or reuse the ranges that it had."""
-        if not node.is_invalid:
-            if self._events.has_subscribers:
-                self._events.note((node,), is_stored=False)
-            self._evictor.remove(node)
+    def _remove(self, node: Node) -> None:
+        if self._events.has_subscribers:
+            self._events.note((node,), is_stored=False)
+        self._evictor.remove(node)
+
+    def _remove_cleared(self, node: Node) -> list[PoolRange]:
+        """Returns its ranges unless it is pinned. Its chunk may have been saved anew meanwhile."""
+        self._remove(node)
+        node.is_removed = True
+        if (successor := self.index.nodes.get(node.id)) is None:
+            self.misses.note_evicted(node)
+        else:
+            self._events.note((successor,), is_stored=True)
+        return [] if node.pins else self._take_ranges(node)
+
+    def _take_ranges(self, node: Node) -> list[PoolRange]:
+        """Empties a node that has been removed. The caller must free or reuse its ranges."""
         allocations = []
         for stored in node.ready.values():
             allocations.append(stored.allocation)

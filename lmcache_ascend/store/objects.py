@@ -6,12 +6,13 @@ or of one resume point, for all groups and shards.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 
 from lmcache_ascend.core.keys import digest
 from lmcache_ascend.protocol.messages import GroupShape, Shard
+from lmcache_ascend.store.chain import Chain, Link
 
 ALIGN_BYTES = 4096
 
@@ -19,14 +20,6 @@ ALIGN_BYTES = 4096
 def aligned(size: int) -> int:
     """The bytes that an object of this size takes in the pool."""
     return -(-size // ALIGN_BYTES) * ALIGN_BYTES
-
-
-class PoolRange(NamedTuple):
-    """A range of the pool."""
-
-    handle: int  # LMCache's key. Not an object's name, since a range passes from one to the next
-    offset: int
-    size: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,16 @@ class RequiredSpecs:
         self.names = frozenset(distinct)
 
 
+class Epoch:
+    """The time between two clears. Ending it makes all of its nodes invalid at once."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+
+
 # The records below are structs, which are quick to make. A save makes some for every chunk.
+# The garbage collector does not see them, since one pass over a million would hold up the store.
+# So whoever drops a node must break its cycles: empty `ready` and `arriving`, and drop its `mark`.
 
 
 class NodeId(msgspec.Struct, frozen=True, gc=False):
@@ -75,17 +77,33 @@ class NodeId(msgspec.Struct, frozen=True, gc=False):
     is_resume_point: bool  # the resume point at the chunk's end, and not the chunk itself
 
 
-class Node(msgspec.Struct, eq=False):
-    """The unit of pinning and eviction. Nodes compare and hash by identity."""
+class Node(Link):
+    """The unit of pinning and eviction. Nodes compare and hash by identity.
+
+    Its links and its `batch` belong to the built-in policies.
+    """
 
     id: NodeId
     parent: NodeId | None  # the chunk before, or a resume point's own chunk. It may be absent
     model: str
-    ready: dict[bytes, "StoredObject"] = {}  # by the name of their spec
-    arriving: dict[bytes, "StoredObject"] = {}  # being saved, or read from a lower tier
+    owner: bytes = b""  # see `keys.owner_of`. Empty if the engine is of the first release
+    ready: dict[bytes, "StoredObject"] = msgspec.field(default_factory=dict)  # by spec name
+    # Being saved, or read from a lower tier.
+    arriving: dict[bytes, "StoredObject"] = msgspec.field(default_factory=dict)
     pins: int = 0
     is_candidate: bool = False  # the eviction policy holds it
-    is_invalid: bool = False  # out of the index, and freed with its last pin
+    is_removed: bool = False  # from the index and the policy while pinned; freed with its last pin
+    epoch: Epoch = Epoch()  # the index sets its own
+    mark: "DeviceMark | None" = None
+    batch: Any = None
+
+    def __repr__(self) -> str:
+        return f"Node({self.id}, pins={self.pins})"
+
+    @property
+    def is_invalid(self) -> bool:
+        """Whether it is out of the index for good, and keeps its bytes only for its pins."""
+        return self.is_removed or self.epoch.is_over
 
     @property
     def size_bytes(self) -> int:
@@ -96,15 +114,33 @@ class Node(msgspec.Struct, eq=False):
         return self.ready.get(spec.name) or self.arriving.get(spec.name)
 
 
-class StoredObject(msgspec.Struct, eq=False):
+class DeviceMark(Link):
+    """Says that an engine will save this node again, so that it goes first. See exclusive.py."""
+
+    node: Node
+    queue: "Chain[DeviceMark]"
+
+
+class PoolRange(Link):
+    """A range of the pool. Its offset may change whenever its node is not pinned."""
+
+    offset: int
+    size: int
+    node: Node | None = None
+
+
+class StoredObject(msgspec.Struct, eq=False, gc=False):
     node: Node
     spec: ObjectSpec
     allocation: PoolRange
     tier_bits: int = 0  # a bit for each lower tier that has the object, or soon will
+    ownerless_bits: int = 0  # those of these tiers that have it under a name with no owner
     checked_at: float = 0.0  # when `tier_bits` was last known to be true
+    used_at: int = 0  # the last use that lower tiers were told of, as in `tiers.Use`
+    computed_at: int = 0  # nanoseconds since the epoch, or 0 if unknown
 
 
-class AbsentObject(msgspec.Struct):
+class AbsentObject(msgspec.Struct, gc=False):
     """An object that a pinned node lacks."""
 
     node: Node

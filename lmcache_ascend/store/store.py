@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import msgspec
 
@@ -26,7 +27,6 @@ from lmcache_ascend.protocol.messages import (
     ReleaseLease,
     Report,
     Reserve,
-    Reserved,
     Status,
     SwitchOff,
     TierStatus,
@@ -43,6 +43,7 @@ from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.outbox import Outbox, Outgoing
 from lmcache_ascend.store.policy import make_policy
 from lmcache_ascend.store.reservations import Reservations
+from lmcache_ascend.store.slices import Slices, Steps
 from lmcache_ascend.store.stats import StoreStats
 from lmcache_ascend.store.tiers import Tier
 from lmcache_ascend.store.tiers.lower import LowerTiers
@@ -55,7 +56,8 @@ class Store:
 
     A connection is any hashable value, and begins with its `Hello`. `handle`, `disconnect` and
     `tick` return the messages that the caller must send. Call `tick` at `next_deadline`, and
-    after `wake`, which a lower tier's thread calls.
+    after `wake`, which a lower tier's thread calls. A long job is done in slices, one in each
+    `tick`, and until it ends `next_deadline` is now.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Store:
         clock: Callable[[], float] = time.monotonic,
         tiers: Sequence[Tier] = (),
         wake: Callable[[], None] = lambda: None,
+        threads: Callable[[int, str], Executor] = ThreadPoolExecutor,
     ) -> None:
         """Raises ValueError if `eviction_policy` gives no policy. The pool stays the caller's."""
         policy = make_policy(settings.eviction_policy, pool.size)
@@ -73,18 +76,21 @@ class Store:
         self.foreground = False
         self._settings, self._pool = settings, pool
         self._clock, self._start_time = clock, clock()
-        self._outbox, self._stats = Outbox(), StoreStats()
+        self._outbox, self._stats, self._slices = Outbox(), StoreStats(), Slices()
         self._events, counts = KVEvents(self._outbox), self._stats.counts
         self.engines = Engines()
         self.memory = MemoryTier(
             Allocator(pool), policy, self._events, counts, only_stages=not settings.local_cpu
         )
-        self.lower = LowerTiers(self.memory, tiers, counts, settings.tier_timeout, clock, wake)
+        timeout = settings.tier_timeout
+        self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
         commit_seconds = _COMMIT_SHARE * settings.lookup_timeout
         context = LookupContext(self.memory, self.lower, clock, self.generation, commit_seconds)
         self._exclusivity = Exclusivity(settings, pool.size, self.engines, counts)
         self._leases = Leases(context, self._outbox, self._stats, self._exclusivity)
-        self._reservations = Reservations(self.memory, self.lower, counts, self._leases.resume)
+        self._reservations = Reservations(
+            self.memory, self.lower, self._outbox, self._slices, counts, clock, self._leases.resume
+        )
 
     def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
@@ -96,8 +102,7 @@ class Store:
             case CancelLease(lease), Session() as session:
                 self._leases.cancel(session, lease)
             case Reserve() as reserve, Session() as session:
-                offsets = self._reservations.reserve(session, reserve)
-                self._outbox.send(session, Reserved(reserve.ticket, offsets))
+                self._reservations.reserve(session, reserve)
             case Commit(ticket, written), Session() as session:
                 self._reservations.commit(session, ticket, written)
             case OnDevice(keys), Session() as session:
@@ -131,18 +136,23 @@ class Store:
                 self.memory.unmark_all()  # nobody will save those chunks again
             self._events.unsubscribe(session)
             self._leases.release_all(session)
-            self._reservations.abandon_all(session)
+            self._slices.run(self._reservations.abandon_all(session))
             self._send_shares(session.engine.detach(session))
         return self._take_outgoing()
 
     def tick(self) -> list[Outgoing]:
-        """Ends the lower tiers' finished tasks, and lets waiting lookups go on."""
+        """Ends the lower tiers' finished tasks, does a slice, and lets waiting lookups go on."""
         self.lower.tick()
+        self._reservations.tick()
+        self._slices.tick()
         self._leases.resume()
         return self._take_outgoing()
 
     def next_deadline(self) -> float | None:
-        return min(self._leases.deadlines() + self.lower.deadlines(), default=None)
+        if self._slices.has_work:
+            return self._clock()
+        waits = self._leases.deadlines() + self.lower.deadlines() + self._reservations.deadlines()
+        return min(waits, default=None)
 
     def status(self) -> Status:
         stats = self._stats
@@ -173,7 +183,7 @@ class Store:
     def close(self) -> None:
         self._leases.close()
         self.lower.close()
-        self.memory.allocator.close()
+        self.memory.close()
 
     def _welcome(self, connection: Hashable, hello: Hello) -> None:
         places = [runner.place for runner in self.lower.runners]
@@ -213,12 +223,14 @@ class Store:
                 self._outbox.send(session, session.share)
 
     def _clear(self, connection: Hashable) -> None:
-        def finish() -> None:
+        def finish() -> Steps[None]:
             self.memory.clear()  # again, for what was read from lower tiers meanwhile
+            yield from self.memory.free_cleared()
             self._outbox.reply(connection, self.status())
 
         self.memory.clear()
-        self.lower.clear(finish)
+        self._slices.run(self.memory.free_cleared())
+        self.lower.clear(lambda: self._slices.run(finish()))
 
     def _usage(self) -> Usage:
         lower = self.lower.status()
@@ -229,6 +241,7 @@ class Store:
             leases=len(self._leases),
             tier_problems={tier.name: tier.problem for tier in lower},
             damaged_objects=self._stats.counts.damaged_objects,
+            unwritten_objects={tier.name: tier.unwritten_objects for tier in lower},
         )
 
     def _memory_status(self) -> TierStatus:
@@ -237,11 +250,12 @@ class Store:
             place="host memory" + (", huge pages" if self._pool.has_huge_pages else ""),
             used_bytes=self._pool.size - self.memory.allocator.free_bytes,
             limit_bytes=self._pool.size,
-            model_bytes=dict(+self.memory.model_bytes),
+            model_bytes={model: size for model, size in self.memory.model_bytes.items() if size},
             problem=None,
             can_clear=True,
         )
 
     def _take_outgoing(self) -> list[Outgoing]:
-        self._events.flush()
+        if self._events.has_subscribers:
+            self._events.flush()
         return self._outbox.take()

@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lmcache_ascend.config import StoreSettings
+from lmcache_ascend.config import Settings
 from lmcache_ascend.core.actions import DeviceHit, LookupResult, StartLookup
 from lmcache_ascend.core.groups import Chunking
 from lmcache_ascend.core.labels import Medium, MissReason
 from lmcache_ascend.protocol.messages import (
+    MAX_SECONDS,
     NO_LEASE,
     CancelLease,
+    Fetching,
     Lookup,
     LookupReply,
     Lost,
     Message,
 )
 from lmcache_ascend.transfer.links import StoreLink, StoreLinks
+from lmcache_ascend.transfer.prefill_speed import PrefillSpeed
 
 # What `poll` returns: the lookups that have ended, and all else that the stores have said.
 News = list[LookupResult | Message]
@@ -25,12 +28,14 @@ _RELAY_STEPS = 3  # for a message's way there and back, plus one for each pipeli
 _SECOND_ROUND_STEPS = 4
 _BLOCKING_TIER_SHARE = 0.25  # of `lookup_timeout`: for lower tiers, while the whole engine waits
 _DEADLINE_CHECK_SECONDS = 0.05
+_NOT_FINAL = MissReason.NO_ROOM, MissReason.DEADLINE
 _FASTEST_FIRST: list[str] = list(Medium)
 
 
 @dataclass
 class _PendingLookup:
     asked: StartLookup
+    seconds: float  # that a store may stay silent
     deadline: float
     last_step: int  # it is not overdue before this step, since a relayed reply needs that many
     known_chunk: int | None = None  # from the first round of replies
@@ -42,12 +47,18 @@ class Lookups:
         self,
         links: StoreLinks,
         chunking: Chunking,
-        settings: StoreSettings,
+        settings: Settings,
         clock: Callable[[], float],
         can_defer: bool,
         pipeline_stages: int,
+        is_async: bool = False,
     ) -> None:
-        """`can_defer` says that the engine runs other requests while one waits for its lookup."""
+        """`can_defer` says that the engine runs other requests while one waits for its lookup.
+
+        `is_async` says that it plans a step while the last one runs.
+        """
+        self.prefill_speed = PrefillSpeed(steps_in_flight=pipeline_stages + is_async)
+        self._chunk_tokens = chunking.tokens
         self._links = links
         self._needs_resume_points = bool(chunking.tail_groups)
         self._settings = settings
@@ -72,9 +83,11 @@ class Lookups:
                 seconds += tier_seconds
             else:  # the whole engine waits with this request
                 tier_seconds = min(self._settings.tier_timeout, seconds * _BLOCKING_TIER_SHARE)
+        chunk_seconds = None
+        if tier_seconds and not self._settings.has_fixed_wait:
+            chunk_seconds = min(self.prefill_speed.seconds_for(self._chunk_tokens), MAX_SECONDS)
         deadline = self._clock() + seconds
-        last_step = links.step + self._relay_steps if links.are_relayed else 0
-        self._pending[lease] = _PendingLookup(asked, deadline, last_step)
+        self._pending[lease] = _PendingLookup(asked, seconds, deadline, self._last_step())
         self._next_deadline = min(self._next_deadline, deadline)
         for link in links.all:
             link.channel.send(
@@ -87,6 +100,9 @@ class Lookups:
                     asked.expected,
                     asked.device_keys,
                     asked.is_repeat,
+                    asked.origin,
+                    chunk_seconds,
+                    self._can_defer,
                 )
             )
 
@@ -116,6 +132,9 @@ class Lookups:
                 self._receive(min(left, _DEADLINE_CHECK_SECONDS))
         return self._take_news()
 
+    def _last_step(self) -> int:
+        return self._links.step + self._relay_steps if self._links.are_relayed else 0
+
     def _take_news(self) -> News:
         news, self._news = self._news, []
         return news
@@ -124,6 +143,11 @@ class Lookups:
         for link, message in self._links.receive(timeout):
             if isinstance(message, LookupReply):
                 self._add_reply(link, message)
+                continue
+            if isinstance(message, Fetching):
+                if pending := self._pending.get(message.lease):
+                    pending.deadline = self._clock() + pending.seconds
+                    pending.last_step = self._last_step()
                 continue
             if isinstance(message, Lost):
                 for pending in list(self._pending.values()):
@@ -152,24 +176,37 @@ class Lookups:
             self._ask_again(pending, longer, end)
         else:
             del self._pending[asked.lease]
-            self._news.append(_combine(replies, shortest, pending.known_chunk))
+            self._add_result(_combine(replies, shortest, pending.known_chunk))
+
+    def _add_result(self, result: LookupResult) -> None:
+        if self._links.have_lower_tiers and result.miss_reason in _NOT_FINAL:
+            result = result._replace(is_final=False)
+        self._news.append(result)
 
     def _ask_again(self, pending: _PendingLookup, links: list[StoreLink], end_chunk: int) -> None:
         """These stores have leased a later resume point, and may lack the one at `end_chunk`."""
         asked = pending.asked
         keys = asked.keys[: end_chunk - asked.first_chunk]
-        pending.last_step += _SECOND_ROUND_STEPS
+        pending.last_step = max(pending.last_step, self._links.step) + _SECOND_ROUND_STEPS
         for link in links:
             del pending.replies[link]
             link.channel.send(CancelLease(asked.lease))
             link.channel.send(
-                Lookup(asked.lease, link.ranks, asked.first_chunk, keys, 0.0, is_repeat=True)
+                Lookup(
+                    asked.lease,
+                    link.ranks,
+                    asked.first_chunk,
+                    keys,
+                    0.0,
+                    is_repeat=True,
+                    origin=asked.origin,
+                )
             )
 
     def _miss(self, pending: _PendingLookup, reason: str | None) -> None:
         asked, known_chunk = pending.asked, pending.known_chunk or 0
         self.cancel(asked.lease)
-        self._news.append(
+        self._add_result(
             LookupResult(asked.lease, asked.first_chunk, known_chunk, miss_reason=reason)
         )
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from lmcache_ascend.core.errors import CachingOff
 from lmcache_ascend.core.labels import DropReason
-from lmcache_ascend.core.transfers import ObjectToSave
+from lmcache_ascend.core.transfers import ObjectToSave, Origin
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu.connector import Copy, Event, MappedPool, NpuConnector, Transfer
 from lmcache_ascend.protocol.messages import (
@@ -86,7 +86,9 @@ class Saves:
         """Needs no lock. Changes whenever a save that is on the device gets further."""
         return [save.transfer.parts for save in list(self._pending.values()) if save.transfer]
 
-    def reserve(self, objects: list[ObjectToSave], is_second: bool = False) -> None:
+    def reserve(
+        self, objects: list[ObjectToSave], origin: Origin | None = None, is_second: bool = False
+    ) -> None:
         """Needs no lock. Asks the store for room for this rank's share of the objects.
 
         The copy starts once `on_reserved` and `step_is_queued` have both been called.
@@ -104,7 +106,7 @@ class Saves:
             self._pending[pending.ticket] = pending
             self.awaiting_step.append(pending)
             new = [NewObject(each.key, each.chunk, each.group, each.previous_key) for each in mine]
-            self._channel.send(Reserve(pending.ticket, new))
+            self._channel.send(Reserve(pending.ticket, new, origin))
 
     def step_is_queued(self) -> bool:
         """Needs no lock. Call it on the model's stream. True if a save now needs only a `pump`."""

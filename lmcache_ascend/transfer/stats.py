@@ -32,6 +32,7 @@ class Metric(enum.Enum):
     LEASES = "gauge", None, "Leases that the store holds."
     TIER_UP = "gauge", "tier", "1 while a lower tier is healthy."
     DAMAGED_OBJECTS = "gauge", None, "Objects that the store has found damaged."
+    UNWRITTEN_OBJECTS = "gauge", "tier", "Objects that the store did not write to a lower tier."
 
     def __init__(self, metric_type: str, label: str | None, help_text: str) -> None:
         self.key = self.name.lower()
@@ -116,10 +117,11 @@ class Reporter:
         self._stats.record_each(Metric.LIMIT_BYTES, usage.limit_bytes)
         self._stats.record(Metric.LEASES, usage.leases)
         self._stats.record(Metric.DAMAGED_OBJECTS, usage.damaged_objects)
+        self._stats.record_each(Metric.UNWRITTEN_OBJECTS, usage.unwritten_objects)
         for tier, problem in usage.tier_problems.items():
             self._stats.record(Metric.TIER_UP, int(problem is None), tier)
             if problem and not self._tier_problems.get(tier):
-                logger.warning("The KV store is serving without its %s tier: %s", tier, problem)
+                logger.warning("The KV store has a problem with its %s tier: %s", tier, problem)
             elif self._tier_problems.get(tier) and not problem:
                 logger.info("The KV store's %s tier is back.", tier)
         self._tier_problems = usage.tier_problems

@@ -61,6 +61,19 @@ def test_asking_again_takes_no_second_lease():
     assert (tracker.ask("a", 12, 2), tracker.offer("a")) == ([], 12)
 
 
+@pytest.mark.parametrize("is_final", [True, False])
+def test_an_answer_that_is_not_final_is_asked_for_again_while_the_request_waits(is_final):
+    tracker, steps = tracker_with(), []
+    for step in range(40):
+        for lookup in only(StartLookup, tracker.ask("a", 0, 0)):
+            steps.append(step)
+            tracker.found(LookupResult(lookup.lease, 1, 1, OFFSETS, ["disk"], "no_room", is_final))
+        assert tracker.offer("a") == 8
+        tracker.advance([], {})
+    assert steps == ([0] if is_final else [0, 2, 6, 14, 30])
+    assert tracker.first_open_lease == len(steps) - 1
+
+
 def test_a_device_hit_that_shrinks_is_looked_up_afresh():
     tracker = tracker_with()
     offer(tracker, 3, local_tokens=16)

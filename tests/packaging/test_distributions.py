@@ -174,8 +174,7 @@ def test_the_store_needs_only_what_is_declared_and_what_every_engine_has():
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({hidden}));"
         "import lmcache_ascend.store.process.service, lmcache_ascend.store.process.server;"
-        "from lmcache_ascend.store import allocator, process;"
-        "allocator.Allocator(process.pool.SharedPool(1 << 20));"
+        "import lmcache_ascend.store.tiers.remote.adapter;"
         "print('started', flush=True); import os; os._exit(0)"
     )
     assert "started" in run(sys.executable, "-c", code, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stdout

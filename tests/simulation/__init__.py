@@ -3,6 +3,7 @@
     scenario    what a seed decides: the engine's shape, and which faults may strike
     clock       simulated time, and the events that are due in it
     hosts       each host's store, and the connections to it
+    tiers       the lower tiers below a store, and their threads
     ranks       each rank's transfer thread, and the pace of its device
     clients     requests that share prefixes, and their cancels
     faults      what goes wrong

@@ -2,10 +2,11 @@
 
 from collections import deque
 
-from tests.simulation.scenario import COPY_FAULTS, LOOKUP_SECONDS
+from tests.simulation.scenario import COPY_FAULTS, LOOKUP_SECONDS, TIER_SECONDS
 
 _RELAY_STEPS = 25  # a relayed lookup is given its steps, however slow they are
 _STUCK_STEPS = 3000
+_PACED_SECONDS = 6.0  # three stalls of the default `tier_timeout`: a probe, a turn and a read
 _OUR_MODULES = (
     "lmcache_ascend.core",
     "lmcache_ascend.integration",
@@ -26,6 +27,10 @@ class Checks:
         self._waited_for = set()  # requests whose load another has waited for
         self._last_progress = 0
         self._footprint = None
+        self._lookup_seconds = LOOKUP_SECONDS
+        if simulation.scenario.has_tiers:
+            is_fixed = simulation.scenario.has_fixed_wait
+            self._lookup_seconds += TIER_SECONDS if is_fixed else _PACED_SECONDS
         self._rig.hooks.listeners.append(self._watch_hook)
         self._watch_frees()
 
@@ -70,6 +75,8 @@ class Checks:
             status = host.store.status()
             assert not status.leases, "a lease is left"
             assert not status.reservations, "a reservation is left"
+            assert not status.tier_jobs, "a lower tier's call is left"
+            assert not any(tier.problem for tier in status.tiers), "a tier has not come back"
         for rank in self._simulation.ranks:
             side = rank.connector.worker
             assert side is None or not (side.loads or side.saves), "a copy is left"
@@ -129,7 +136,7 @@ class Checks:
             since, first_step = now, step
         self._deferred[request.request_id] = local_tokens, since, first_step, step
         steps_allowed = _RELAY_STEPS if self._simulation.scenario.hosts > 1 else 0
-        assert now - since <= LOOKUP_SECONDS + 0.02 or step - first_step <= steps_allowed, (
+        assert now - since <= self._lookup_seconds + 0.02 or step - first_step <= steps_allowed, (
             f"request {request.request_id} has waited {now - since:.3f} s for a lookup"
         )
 

@@ -26,6 +26,7 @@ class Faults:
         self._simulation = simulation
         self._clock, self._random = simulation.clock, simulation.random
         self._npu = emulator.load()
+        self._changed_tiers = set()
 
     def strike(self):
         if faults := self._simulation.scenario.faults:
@@ -117,6 +118,51 @@ class Faults:
             return False
         assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
         self._simulation.clients.change_weights()
+        return True
+
+    def slow_tier(self):
+        rate = self._random.choice([1e4, 1e5, 1e6])
+        latency = self._random.choice([0.001, 0.02])
+        return self._change_a_tier(latency=latency, read_rate=rate, write_rate=rate)
+
+    def full_tier(self):
+        return self._change_a_tier(max_objects=self._random.choice([0, 10, 100]))
+
+    def lossy_tier(self):
+        """It loses some of its newest objects, and damages others."""
+        tier = self._random.choice(self._simulation.tiers)
+        for name in list(tier.objects)[-200:]:
+            luck, stored = self._random.random(), bytearray(tier.objects[name])
+            if luck < 0.05:
+                del tier.objects[name]
+            elif luck < 0.1:
+                stored[int(luck * 1e6) % len(stored)] ^= 1
+                tier.objects[name] = bytes(stored)
+        return bool(tier.objects)
+
+    def hung_tier(self):
+        """Now and then for longer than the store's watchdog allows."""
+        seconds = 12 if self._random.random() < 0.05 else None
+        return self._change_a_tier(seconds, is_hung=True)
+
+    def refusing_tier(self):
+        if self._random.random() < 0.7:  # the store takes a while to come back to it
+            return False
+        return self._change_a_tier(**{self._random.choice(["refusal", "write_refusal"]): "no"})
+
+    def _change_a_tier(self, seconds=None, **changes):
+        tier = self._random.choice(self._simulation.tiers)
+        if tier in self._changed_tiers:
+            return False
+        before = {name: getattr(tier, name) for name in changes}
+
+        def recover():
+            vars(tier).update(before)
+            self._changed_tiers.remove(tier)
+
+        vars(tier).update(changes)
+        self._changed_tiers.add(tier)
+        self._clock.after(seconds or self._random.uniform(0, LONGEST_SECONDS), recover)
         return True
 
     def _spoil_copies(self, switch, count):

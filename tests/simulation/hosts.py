@@ -13,21 +13,21 @@ from lmcache_ascend.protocol.messages import Lost, Welcome
 from lmcache_ascend.store.process.pool import SharedPool
 from lmcache_ascend.store.store import Store
 from tests.simulation.scenario import LOOKUP_SECONDS
-from tests.store.isolation import hide_the_npu_from_lmcache
 
 LATENCY_SECONDS = 0.0003
 
 
 class Host:
-    def __init__(self, clock, random, pool_pages):
-        self.clock, self.random = clock, random
+    def __init__(self, clock, random, scenario, threads, tiers):
+        self.clock, self.random, self.tiers = clock, random, tiers
+        self._threads = threads
+        self._settings = Settings(lookup_timeout=LOOKUP_SECONDS, local_cpu=scenario.local_cpu)
         self.latency = LATENCY_SECONDS
         self.store = None
         self.channels = []
-        self._pool_bytes = pool_pages * mmap.PAGESIZE
+        self._pool_bytes = scenario.pool_pages * mmap.PAGESIZE
         self._backlog = None  # what a stalled store has yet to do
         self._tick_at = None
-        hide_the_npu_from_lmcache()
         self.start()
 
     @property
@@ -36,7 +36,9 @@ class Host:
 
     def start(self):
         self.pool = SharedPool(self._pool_bytes)
-        self.store = Store(Settings(lookup_timeout=LOOKUP_SECONDS), self.pool, self.clock)
+        self.store = Store(
+            self._settings, self.pool, self.clock, self.tiers, self._wake, self._threads
+        )
         for channel in self.channels:
             self.clock.after(self.random.expovariate(200), partial(channel.connect, self.store))
 
@@ -67,11 +69,19 @@ class Host:
         deadline = store.next_deadline()
         if deadline is not None and deadline != self._tick_at:
             self._tick_at = deadline
-            self.clock.at(deadline, partial(self.run, store, store.tick))
+            self.clock.at(deadline, partial(self._tick, store))
+
+    def _tick(self, store):
+        self._tick_at = None
+        self.run(store, store.tick)
 
     def close(self):
         if self.store is not None:
             self.kill()
+
+    def _wake(self):
+        if store := self.store:
+            self.clock.after(0, partial(self.run, store, store.tick))
 
 
 class _Pipe:
@@ -91,7 +101,8 @@ class _Pipe:
 class Channel:
     def __init__(self, host, hello):
         self.on_news = lambda: None
-        self._host, self._hello = host, hello
+        places = tuple(tier.spec.place for tier in host.tiers)
+        self._host, self._hello = host, msgspec.structs.replace(hello, places=places)
         self._up, self._down = _Pipe(host), _Pipe(host)
         self._store = None
         self._inbox = []

@@ -1,7 +1,7 @@
 """What a seed decides before the first request."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 FAULTS = (
     "slow_store",
@@ -17,6 +17,7 @@ FAULTS = (
     "reset_cache",
     "new_weights",
 )
+TIER_FAULTS = ("slow_tier", "full_tier", "lossy_tier", "hung_tier", "refusing_tier")
 COPY_FAULTS = ("failed_copy", "refused_copy")
 CACHES = ("dense", "mla", "window", "state", "window+state")
 
@@ -24,6 +25,7 @@ SPAN = 4  # tokens in a block
 MAX_PROMPT = 56
 MAX_OUTPUT = 12
 LOOKUP_SECONDS = 0.05
+TIER_SECONDS = 0.1  # where the wait for lower tiers is fixed
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,31 @@ class Scenario:
     failure_policy: str = "recompute"
     faults: tuple[str, ...] = ()
     role: str = "kv_producer"
+    disks: int = 0  # directories on each host
+    has_remote: bool = False  # one for all hosts
+    local_cpu: bool = True
+    has_fixed_wait: bool = False
 
     @classmethod
     def of(cls, seed):
+        """Every second hundred of seeds has lower tiers."""
+        scenario = cls._in_memory(seed)
+        if seed % 200 < 100:
+            return scenario
+        draw = random.Random(f"tiers {seed}")
+        disks = draw.choice([0, 1, 1, 3])
+        return replace(
+            scenario,
+            disks=disks,
+            has_remote=not disks or draw.random() < 0.5,
+            local_cpu=draw.random() < 0.7,
+            has_fixed_wait=draw.random() < 0.3,
+            pool_pages=draw.choice([30, 60, 200]),
+            faults=(*scenario.faults[::2], *(f for f in TIER_FAULTS if draw.random() < 0.7)),
+        )
+
+    @classmethod
+    def _in_memory(cls, seed):
         draw = random.Random(seed)
         caches = CACHES[seed % len(CACHES)]
         tensor_ranks, stages = draw.choice([(1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2)])
@@ -84,6 +108,10 @@ class Scenario:
             # vLLM holds a freed block back from a step in flight only for a consumer.
             role=draw.choice(["kv_producer", "kv_producer", "kv_both"]),
         )
+
+    @property
+    def has_tiers(self):
+        return bool(self.disks or self.has_remote)
 
     @property
     def ranks(self):

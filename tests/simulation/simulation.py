@@ -12,18 +12,21 @@ from unittest import mock
 from lmcache_ascend.testing.rig import DEEPSEEK, DENSE, OURS, Caches, Rig, engine  # isort: skip
 
 from lmcache_ascend.core.groups import Group, Retention
+from lmcache_ascend.core.labels import Medium
 from lmcache_ascend.integration.vllm import lmcache_ascend_connector_v1
 from lmcache_ascend.integration.vllm import worker as worker_side
 from lmcache_ascend.integration.vllm.setup import Runtime
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.rig.compat import since
+from lmcache_ascend.transfer import prefill_speed
 from tests.simulation import faults
 from tests.simulation.checks import Checks
 from tests.simulation.clients import Clients
 from tests.simulation.clock import Clock
 from tests.simulation.hosts import Channel, Host
 from tests.simulation.ranks import PromptNpuConnector, Rank, run_devices, watch_for_other_threads
-from tests.simulation.scenario import LOOKUP_SECONDS, MAX_OUTPUT, MAX_PROMPT, SPAN
+from tests.simulation.scenario import LOOKUP_SECONDS, MAX_OUTPUT, MAX_PROMPT, SPAN, TIER_SECONDS
+from tests.simulation.tiers import SimulatedTier, Threads
 
 ROUND_REQUESTS = 250
 _CONNECTOR = lmcache_ascend_connector_v1.LMCacheAscendConnectorV1Dynamic
@@ -138,7 +141,7 @@ class Simulation:
             self.trace.update(f"{request} {self.clock.now}".encode())
         while self.rig.stats:
             stats = self.rig.stats.popleft()
-            for name in "missed_tokens", "dropped_objects", "load_errors", "bugs":
+            for name in "hit_tokens", "missed_tokens", "dropped_objects", "load_errors", "bugs":
                 for label, count in getattr(stats, "data", stats).get(name, {}).items():
                     self.seen[f"{name} {label}".strip()] += count
         self.on_step()
@@ -151,7 +154,7 @@ class Simulation:
 
     def _come_to_rest(self):
         self._finish_requests()
-        self.clock.advance(faults.LONGEST_SECONDS + 1)
+        self.clock.advance(faults.LONGEST_SECONDS + (20 if self.tiers else 1))  # to reconnect
         self.checks.at_rest()
 
     def _between_hooks(self, call):
@@ -169,9 +172,11 @@ class Simulation:
         self._cleanup.callback(npu.reset)
         self.other_threads = enter(watch_for_other_threads())
         npu.set(chip=3 if scenario.route == "direct" else 2)
-        self.hosts = [
-            Host(self.clock, self.random, scenario.pool_pages) for _ in range(scenario.hosts)
-        ]
+        self.hosts = self._make_hosts()
+        self.tiers = list({tier: None for host in self.hosts for tier in host.tiers})
+        enter(
+            mock.patch.object(prefill_speed, "_MIN_PREFILL_TOKENS", 2 * SPAN)
+        )  # prompts are short
         for host in self.hosts:
             self._cleanup.callback(host.close)
         runtime = Runtime(self.clock, self._connect, False, self.random.randbytes)
@@ -190,6 +195,17 @@ class Simulation:
         for rank in self.ranks:
             for hook in _IDLE_HOOKS:
                 vars(rank.connector).pop(hook, None)
+
+    def _make_hosts(self):
+        scenario, threads, hosts = self.scenario, Threads(self.clock), []
+        remote = SimulatedTier(threads, "remote", Medium.REMOTE, is_shared=True, tracks_use=False)
+        for _ in range(scenario.hosts):
+            tiers = [
+                SimulatedTier(threads, f"disk {n}", stripe="disks") for n in range(scenario.disks)
+            ]
+            tiers += [remote] * scenario.has_remote
+            hosts.append(Host(self.clock, self.random, scenario, threads, tiers))
+        return hosts
 
     def _make_npu_connector(self, *arguments):
         connector = PromptNpuConnector(*arguments)
@@ -221,6 +237,8 @@ def _make_rig(scenario, store_dir, has_bug):
         "LMCACHE_ASCEND_COPIER": scenario.copier,
         "LMCACHE_ASCEND_STRICT": int(not has_bug),
     }
+    if scenario.has_fixed_wait:
+        settings["LMCACHE_ASCEND_TIER_TIMEOUT"] = TIER_SECONDS
     rig = Rig(
         OURS | {"kv_role": scenario.role, "kv_load_failure_policy": scenario.failure_policy},
         caches=Caches(groups, int(blocks * scenario.device_requests), layers=scenario.stages),

@@ -12,6 +12,7 @@ from lmcache_ascend.integration.vllm.scheduler import ConnectorScheduler  # isor
 from lmcache_ascend.transfer.loads import Loads  # isort: skip
 from lmcache_ascend.transfer.saves import Saves  # isort: skip
 from lmcache_ascend.store.leases import Leases  # isort: skip
+from lmcache_ascend.store.tiers import ReadResult, format  # isort: skip
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
@@ -48,6 +49,11 @@ def test_a_save_that_failed_is_published(monkeypatch):
         lambda self, save, why: end(self, save, None if why == "copy_failed" else why),
     )
     is_caught(WRONG_BYTES, faults=("failed_copy",))
+
+
+def test_a_damaged_object_is_published(monkeypatch):
+    monkeypatch.setattr(format, "check", lambda *arguments: ReadResult.INTACT)
+    is_caught(WRONG_BYTES, disks=1, local_cpu=False, faults=("lossy_tier",))
 
 
 def test_a_lease_ends_with_its_fastest_rank(monkeypatch):

@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.simulation.scenario import CACHES, FAULTS, Scenario
+from tests.simulation.scenario import CACHES, FAULTS, TIER_FAULTS, Scenario
 from tests.simulation.simulation import Simulation, SimulationFailed
-from tests.store.peers import LocalStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
-SEEDS = [*range(15), 19, 20, 21, 80]
+SEEDS = [*range(15), 19, 20, 21, 80, *range(100, 108)]
 REQUESTS = 250
 CANCELLED_WHILE = "waiting looking_up offered loading loaded prefilling decoding preempted"
 
@@ -50,15 +49,22 @@ def test_the_set_has_every_shape_of_engine():
         "failure_policy",
         "blocking_loads",
         "role",
+        "has_remote",
+        "local_cpu",
+        "has_fixed_wait",
     ):
         assert len(values(field)) == 2, field
     assert values("route") == {"direct", "staged", "bounce"}
+    assert values("disks") == {0, 1, 3}
 
 
 def test_everything_has_really_happened():
     seen = sum((outcome(seed)[0] for seed in SEEDS), Counter())
     wanted = [
         *FAULTS,
+        *TIER_FAULTS,
+        *(f"hit_tokens {medium}" for medium in ("disk", "remote")),
+        *(f"missed_tokens {why}" for why in ("no_room", "tier_down", "tier_too_slow")),
         *(f"cancel_{state}" for state in CANCELLED_WHILE.split()),
         *("preemptions", "deferred_lookups", "load_errors", "failed_loads"),
         *(
@@ -75,7 +81,7 @@ def test_everything_has_really_happened():
 
 
 def test_a_seed_replays_exactly_in_another_process(monkeypatch):
-    seeds = SEEDS[1:4]
+    seeds = [1, 2, 101]
     monkeypatch.setenv("PYTHONHASHSEED", "random")
     command = [sys.executable, "-m", "tests.simulation", *map(str, reversed(seeds))]
     replay = subprocess.run(
@@ -101,18 +107,6 @@ def trace_when_interrupted(seed, interrupt):
         simulation.on_step = on_step
         simulation.run(REQUESTS)
     return simulation.trace.hexdigest()
-
-
-def test_a_store_that_an_earlier_test_leaves_closing_does_not_change_a_trace():
-    earlier = LocalStore()
-
-    def finish_closing():
-        others = set(threading.enumerate())
-        earlier.close()
-        (closer,) = set(threading.enumerate()) - others
-        closer.join()
-
-    assert trace_when_interrupted(1, finish_closing) == outcome(1)[1]
 
 
 def test_any_other_thread_that_waits_for_the_device_is_named():

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import msgspec
@@ -14,6 +15,8 @@ import msgspec
 from lmcache_ascend.client.store_client import StoreClient
 from lmcache_ascend.config import Settings
 from lmcache_ascend.core.groups import ObjectExtent
+from lmcache_ascend.core.keys import owner_of
+from lmcache_ascend.core.transfers import Origin
 from lmcache_ascend.protocol import wire
 from lmcache_ascend.protocol.messages import (
     Attach,
@@ -34,9 +37,12 @@ from lmcache_ascend.protocol.messages import (
 )
 from lmcache_ascend.store.process.environment import prepare_for_lmcache
 from lmcache_ascend.store.process.pool import SharedPool
+from lmcache_ascend.store.store import Store
+from lmcache_ascend.store.tiers.factory import make_tiers
 from lmcache_ascend.testing.store import PATIENCE_SECONDS
 
 PAGE = 4096
+OWNER = owner_of(b"model", None)
 ids = itertools.count(1)
 
 
@@ -59,6 +65,8 @@ def content(shard, key, group, size):
 
 class Peer:
     """One connection, which can play a scheduler, a rank or both."""
+
+    owner = OWNER  # with None it names no request, as the first release does
 
     def __init__(self, channel):
         self.channel, self.inbox, self.shard = channel, [], None
@@ -98,7 +106,10 @@ class Peer:
         self.send(Report(0, {}, {}))
         return self.expect(Usage)
 
-    def reserve(self, keys, chunks=None, resume_points=None):
+    def origin(self, request=None):
+        return self.owner and Origin(next(ids) if request is None else request, self.owner)
+
+    def reserve(self, keys, chunks=None, resume_points=None, request=None):
         """Fills what is granted, and returns the ticket and the offsets."""
         chunks = range(len(keys)) if chunks is None else chunks
         resume_points = [chunks[-1]] if resume_points is None else resume_points
@@ -110,7 +121,7 @@ class Peer:
         ]
         wanted = [NewObject(keys[c], c, s.group, keys[c - 1] if c else b"") for c, s in shapes]
         ticket = next(ids)
-        self.send(Reserve(ticket, wanted))
+        self.send(Reserve(ticket, wanted, self.origin(request)))
         offsets = self.expect(Reserved).offsets
         for (chunk, shape), offset in zip(shapes, offsets, strict=True):
             if offset >= 0:
@@ -118,14 +129,16 @@ class Peer:
                 self.pool[offset : offset + len(data)] = data
         return ticket, offsets
 
-    def save(self, keys, chunks=None, resume_points=None):
-        ticket, offsets = self.reserve(keys, chunks, resume_points)
+    def save(self, keys, chunks=None, resume_points=None, request=None):
+        ticket, offsets = self.reserve(keys, chunks, resume_points, request)
         self.send(Commit(ticket, True))
         return offsets
 
-    def ask(self, keys, ranks=(0,), first=0, seconds=60.0, expected=False):
-        lease = next(ids)
-        self.send(Lookup(lease, ranks, first, keys[first:], seconds, expected))
+    def ask(self, keys, ranks=(0,), first=0, seconds=60.0, expected=False, request=None, **more):
+        lease, origin = next(ids), self.origin(request)
+        self.send(
+            Lookup(lease, ranks, first, keys[first:], seconds, expected, origin=origin, **more)
+        )
         return lease
 
     def lease(self, keys, **options):
@@ -163,20 +176,28 @@ def connect(settings, engine="engine", model="model", workers=1, **hello):
 class LocalStore:
     """The store's logic in this process. Its clock stands still unless it has lower tiers."""
 
+    threads = ThreadPoolExecutor
+
     def __init__(self, pages=64, **settings):
         with mock.patch.dict(os.environ):  # engines that later tests start must not inherit it
-            prepare_for_lmcache()
-            from lmcache_ascend.store.store import Store
-        from lmcache_ascend.store.tiers.factory import make_tiers
+            if settings.get("l2_adapters"):
+                prepare_for_lmcache()
+                import lmcache_ascend.store.tiers.remote.adapter  # noqa: F401
 
         settings = Settings(**settings)
-        tiers = make_tiers(settings)
+        tiers = self.make_tiers(settings)
         self._offset, self._is_timed = 0.0, bool(tiers)
         self._places = tuple(tier.spec.place for tier in tiers)
         self._woken, self._is_closed = threading.Event(), False
         self.boxes = defaultdict(list)
         self.pool = SharedPool(pages * PAGE)
-        self.store = Store(settings, self.pool, self.now, tiers, self._woken.set)
+        self.store = Store(settings, self.pool, self.now, tiers, self.wake, self.threads)
+
+    def make_tiers(self, settings):
+        return make_tiers(settings)
+
+    def wake(self):
+        self._woken.set()
 
     def now(self):
         return self._offset + (time.monotonic() if self._is_timed else 0)
@@ -197,6 +218,9 @@ class LocalStore:
             self.boxes[connection] += wire.FrameReader(wire.MAX_ANSWER_BYTES).feed(
                 wire.frame(message)
             )
+        self.check()
+
+    def check(self):
         self.store.check_integrity()
 
     def wait_for(self, condition):

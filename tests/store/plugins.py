@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from lmcache_ascend.store.policy.lru import LRUPolicy
-from lmcache_ascend.store.tiers import Medium, ReadResult, Tier, TierCapabilities, trailer, unpack
+from lmcache_ascend.store.tiers import Medium, Tier, TierCapabilities, trailer, unpack
 
 
 class Recording(LRUPolicy):
@@ -53,11 +53,10 @@ class Table(Tier):
         return [name in self.objects for name in names]
 
     def read(self, items):
-        intact = (unpack(name, memoryview(self.objects[name]), data) for name, _, data in items)
-        return [ReadResult.INTACT if each else ReadResult.DAMAGED for each in intact]
+        return [unpack(memoryview(self.objects[item.name]), item) for item in items]
 
-    def write(self, items, used):
-        self.objects.update({name: bytes(data) + trailer(name, data) for name, _, data in items})
+    def write(self, items):
+        self.objects.update({item.name: bytes(item.data) + trailer(item) for item in items})
 
     def delete(self, names):
         for name in names:

@@ -11,6 +11,7 @@ from lmcache_ascend.store.objects import Node, NodeId
 from lmcache_ascend.store.policy import learned, make_policy
 from lmcache_ascend.store.policy.history import NUM_CLASSES, History
 from lmcache_ascend.store.policy.reuse_rates import WARM_UP_REQUESTS, ReuseRates
+from lmcache_ascend.store.tables import each_part
 from tests.store.peers import hybrid, prompt
 
 _numbers = itertools.count()
@@ -26,7 +27,7 @@ class Pool:
     def __init__(self, choice, size):
         self.policy, self.index, self.size = make_policy(choice, size), Index(), size
         self.evictor = Evictor(self.policy, self.index)
-        self.evicted = []
+        self.evicted, self.count = [], 0
 
     def serve(self, keys):
         self.policy.on_request(keys)
@@ -41,12 +42,15 @@ class Pool:
             node_id = NodeId(keys[chunk], chunk, False)
             if (node := self.index.nodes.get(node_id)) is None:
                 parent = NodeId(keys[chunk - 1], chunk - 1, False) if chunk else None
-                self.index.add(node := Node(node_id, parent, "model", {b"spec": None}))
+                self.index.add(node := Node(node_id, parent, "model", ready={b"spec": None}))
+                self.count += 1
             node.pins = 1
             nodes.append(node)
-        while len(self.index.nodes) > self.size:
-            self.evictor.remove(victim := self.evictor.next_victim())
-            self.evicted.append(victim.id.key)
+        while self.count > self.size:
+            if (victim := self.evictor.next_victim()) is not None:
+                self.count -= 1
+                self.evictor.remove(victim)
+                self.evicted.append(victim.id.key)
         for node in nodes:
             node.pins, node.is_candidate = 0, True
         self.policy.on_release(nodes[::-1])
@@ -159,7 +163,8 @@ def test_memory_is_bounded_whatever_comes(monkeypatch):
     history, rates = pool.policy._history, pool.policy._rates
     assert len(history) == rates._waiting.sum() == 50 * (1 + learned.HISTORY_PER_NODE)
     assert rates._waiting.min() == 0 and len(rates._period_starts) < 120
-    assert not history._forks and sum(map(len, pool.policy._queues)) <= 50
+    assert sum(map(len, each_part(history._chunks))) == len(list(history._order)) == len(history)
+    assert sum(len(list(queue)) for queue in pool.policy._queues) == pool.policy._num_queued <= 50
 
 
 def test_a_queue_of_parents_is_not_passed_over_all_at_once(monkeypatch):
@@ -170,7 +175,7 @@ def test_a_queue_of_parents_is_not_passed_over_all_at_once(monkeypatch):
     prompts = pool.policy._queues[0]
     monkeypatch.setattr(pool.policy._rates, "worth", lambda chunk_class, since: chunk_class)
     pool.save(fresh(1))
-    assert len(prompts) >= 500 - learned.MAX_FRUITLESS_BATCHES
+    assert len(list(prompts)) >= 500 - learned.MAX_FRUITLESS_BATCHES
 
 
 def test_the_default_store_keeps_what_a_scan_needs_resume_points_included(local):

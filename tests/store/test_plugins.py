@@ -25,7 +25,8 @@ from tests.store.peers import PAGE, dense, prompt
 
 A, B, C = (prompt(name, 4) for name in "abc")
 HERE = plugins.__name__
-MANUAL = (Path(__file__).parents[2] / "docs/store.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "store.md").read_text() + (DOCS / "tiers.md").read_text()
 
 
 @pytest.fixture(autouse=True)

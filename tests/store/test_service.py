@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lmcache_ascend.client import admin
@@ -225,6 +226,11 @@ def test_containers_share_a_store_by_mounting_its_directory(private_store, spawn
         assert rank.hit(A) == (8, None)
 
 
+def open_files(pid, limits=None):
+    """Gets or sets a process's limits. conda's Python has no `resource.prlimit`."""
+    return psutil.Process(pid).rlimit(resource.RLIMIT_NOFILE, limits)
+
+
 SMALL_DISK = """
 import subprocess, sys
 from tests.store.peers import LocalStore, prompt
@@ -237,15 +243,17 @@ def start():
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100k", "none", sys.argv[1]], check=True)
 store, rank = start()
 rank.save(prompt("a", 20))
-for _ in range(3):
-    store.advance(10)
-    assert "No space left on device" in store.settle().tiers[1].problem
+assert store.settle().counts["unwritten_objects"] == 8
 assert rank.hit(prompt("a", 20)) == (20, None)
+store.settle()
+rank.save(prompt("b", 4))
+assert store.settle().tiers[1].problem is None
 store.close()
 subprocess.run(["mount", "-o", "remount,bind,ro", sys.argv[1]], check=True)
 store, rank = start()
 assert "Read-only file system" in store.settle().tiers[1].problem
-assert rank.load(prompt("a", 20)).tiers == ["disk"] * 12
+assert rank.load(prompt("a", 20)).tiers == ["disk"] * 8
+assert rank.load(prompt("b", 4)).tiers == ["disk"] * 4
 store.close()
 """
 
@@ -254,7 +262,7 @@ def test_a_disk_that_is_really_full_or_read_only_keeps_serving(tmp_path):
     command = [*namespaces(), sys.executable, "-c", SMALL_DISK, str(tmp_path)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("serving without the disk tier") == 2
+    assert result.stderr.count("not writing to the disk tier") == 1
 
 
 def test_a_store_with_no_descriptors_left_sleeps_says_why_and_recovers(private_store, join):
@@ -265,8 +273,8 @@ def test_a_store_with_no_descriptors_left_sleeps_says_why_and_recovers(private_s
         status = Path(f"/proc/{pid}/status").read_text()
         return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
 
-    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    limits = open_files(pid)
+    open_files(pid, (3, limits[1]))
     with Address.of(private_store.settings()).connect() as waiting:
         waiting.sendall(wire.frame(AskStatus()))
         wait_until(lambda: "Too many open files" in private_store.read_log(), "the warning")
@@ -276,7 +284,7 @@ def test_a_store_with_no_descriptors_left_sleeps_says_why_and_recovers(private_s
         assert (rank.hit(A), rank.hit(B)) == ((8, None), (8, None))
         assert private_store.read_log().count("raise its limit of 3 open files") == 1
 
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        open_files(pid, limits)
         waiting.settimeout(PATIENCE_SECONDS)
         (status,) = wire.FrameReader(wire.MAX_ANSWER_BYTES).feed(waiting.recv(wire.READ_BYTES))
     assert status.pid == pid

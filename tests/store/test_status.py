@@ -32,7 +32,9 @@ def test_an_unwritable_disk(local, tmp_path):
     (tmp_path / "file").touch()
     store = local(local_disk=str(tmp_path / "file"), max_local_disk_size=1.0)
     store.rank()
-    assert first_finding(store).startswith(f"The disk tier is out of use: {tmp_path}/file")
+    assert first_finding(store).startswith(
+        f"The disk tier gives its hits, but cannot be written: {tmp_path}/file"
+    )
 
 
 def test_layouts_that_differ(local):

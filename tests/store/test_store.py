@@ -1,4 +1,4 @@
-"""Leases, reservations and ranks, on the real logic and the real StorageManager."""
+"""Leases, reservations and ranks, on the real logic."""
 
 import random
 
@@ -22,6 +22,7 @@ from lmcache_ascend.protocol.messages import (
     Status,
     SwitchOff,
 )
+from lmcache_ascend.store.reservations import OVERDUE_SECONDS
 from tests.store.peers import PAGE, dense, hybrid, prompt
 
 A, B = prompt("a", 8), prompt("b", 8)
@@ -186,17 +187,54 @@ def test_an_abandoned_reservation_is_never_published(local, ending):
     assert min(reader.save(A)) >= 0
 
 
-def test_a_reservation_never_expires(local):
+def test_a_slow_reservation_that_nobody_else_wants_is_published(local):
     store = local(8)
     rank = store.rank()
     ticket, _ = rank.reserve(A)
-    store.advance(10**9)
     assert rank.save(A) == [NoOffset.PRESENT] * 8
+    store.advance(10**9)
     assert rank.save(B) == [NoOffset.NO_ROOM] * 8
     rank.send(Commit(ticket, True))
     assert rank.hit(A) == (8, None)
-    config = store.store.memory.allocator._l1.config
-    assert min(config.write_ttl_seconds, config.read_ttl_seconds) > 50 * 365 * 86400
+
+
+@pytest.mark.parametrize("ending", ["written", "unwritten", "gone"])
+@pytest.mark.parametrize("hung_ranks", [(0,), (1,), (0, 1)])
+def test_another_engine_can_save_what_a_hung_one_has_reserved(local, hung_ranks, ending):
+    store, shards = local(48), [hybrid("left"), hybrid("right")]
+    hung, other = (
+        [store.rank(shard, n, engine=name) for n, shard in enumerate(shards)] for name in "xy"
+    )
+    held = {n: hung[n].reserve(A) for n in hung_ranks}
+    for n in {0, 1}.difference(hung_ranks):
+        hung[n].save(A)
+    assert other[hung_ranks[0]].save(A) == [NoOffset.PRESENT] * 9
+    while (deadline := store.store.next_deadline()) is not None:
+        store.advance(deadline - store.now())
+    assert store.now() == OVERDUE_SECONDS
+    assert other[0].hit(A, ranks=(0, 1))[0] == 0  # at once, with no wait for the hung save
+    for rank in other:
+        rank.save(A)
+    for number in range(8):  # these evict and move all that they can
+        store.rank(dense("large", 3 * PAGE), engine="large").save(prompt(number, 2))
+    for n, (ticket, offsets) in held.items():
+        for offset in offsets:  # the hung rank wakes, and writes
+            hung[n].pool[offset : offset + PAGE] = bytes(PAGE)
+        hung[n].close() if ending == "gone" else hung[n].send(Commit(ticket, ending == "written"))
+    for rank in other:
+        assert rank.hit(A, ranks=(0, 1)) == (8, None)
+
+
+def test_an_overdue_reservation_is_published_if_the_other_save_failed(local):
+    store = local(16)
+    slow, other = store.rank(), store.rank(engine="other")
+    ticket, _ = slow.reserve(A)
+    store.advance(OVERDUE_SECONDS)
+    failed, offsets = other.reserve(A)
+    assert min(offsets) >= 0
+    other.send(Commit(failed, False))
+    slow.send(Commit(ticket, True))
+    assert other.hit(A) == (8, None)
 
 
 def test_a_lookup_waits_briefly_for_a_save_in_flight(local):
@@ -274,7 +312,9 @@ def test_a_watcher_hears_of_whole_chunks(local):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_traffic_never_loses_a_byte_or_a_pin(local, seed):
+@pytest.mark.parametrize("slice_work", [4, 1024])
+def test_random_traffic_never_loses_a_byte_or_a_pin(local, monkeypatch, slice_work, seed):
+    monkeypatch.setattr("lmcache_ascend.store.slices.SLICE_WORK", slice_work)
     rng, store = random.Random(seed), local(40, lookup_timeout=0.0)
     shards = dense(), hybrid(), dense("odd", 3 * PAGE + 1)
     ranks = [store.rank(shard, engine=str(n)) for n, shard in enumerate(shards)]
@@ -291,6 +331,8 @@ def test_random_traffic_never_loses_a_byte_or_a_pin(local, seed):
                 held.append((rank, keys, rank.lease(keys)))
             case 3 if rng.random() < 0.1:
                 rank.send(Clear())
+            case 4 if rng.random() < 0.1:
+                store.advance(OVERDUE_SECONDS)
             case _ if held:
                 rank, keys, hold = held.pop(rng.randrange(len(held)))
                 if keys:

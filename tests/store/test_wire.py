@@ -15,6 +15,7 @@ from lmcache_ascend.protocol.messages import (
     Attach,
     CancelLease,
     Commit,
+    Fetching,
     GroupShape,
     Hello,
     Lookup,
@@ -31,6 +32,7 @@ from lmcache_ascend.protocol.messages import (
     Share,
     SwitchOff,
     TierStatus,
+    Usage,
     Welcome,
 )
 from tests.store.peers import dense, hybrid, prompt
@@ -71,14 +73,22 @@ def test_within_a_protocol_version_messages_only_gain_optional_fields_at_their_e
     added = {
         Hello: ("places", "problem", "device_chunks", "device_bytes"),
         Welcome: ("recipe",),
-        Lookup: ("device_keys", "is_repeat"),
+        Lookup: ("device_keys", "is_repeat", "origin", "chunk_seconds", "can_defer"),
+        Reserve: ("origin",),
+        Usage: ("unwritten_objects",),
         LookupReply: ("is_exclusive",),
-        TierStatus: ("can_clear",),
+        TierStatus: (
+            "can_clear",
+            "unwritten_objects",
+            "read_bytes_per_second",
+            "is_too_slow",
+            "is_readable",
+        ),
     }
     renamed = {"NewObject": "Wanted", "extent": "cut"}  # only a message's tag is sent by name
 
     def fields(kind):
-        if kind is OnDevice:  # sent only to a store that has asked for it
+        if kind in (OnDevice, Fetching):  # sent only to a peer that has asked for them
             return []
         names = [field for child in kind.__subclasses__() for field in fields(child)]
         new = added.get(kind, ())

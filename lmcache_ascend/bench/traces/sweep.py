@@ -9,9 +9,8 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from lmcache_ascend import linux
 from lmcache_ascend.bench.traces.prefix_cache import PrefixCache
 from lmcache_ascend.bench.traces.sizes import Sizes
 from lmcache_ascend.bench.traces.trace import TRACE_BLOCK_TOKENS, Trace
@@ -42,12 +41,9 @@ from lmcache_ascend.protocol.messages import (
     Reserve,
     Shard,
 )
-from lmcache_ascend.store.process.environment import prepare_for_lmcache
+from lmcache_ascend.store.store import Store
 from lmcache_ascend.transfer.links import StoreId, StoreLinks
 from lmcache_ascend.transfer.lookups import Lookups
-
-if TYPE_CHECKING:
-    from lmcache_ascend.store.store import Store
 
 CHUNK_BYTES = 16384  # as in the replay
 STEP_BLOCKS = 16  # what one step computes: 8,192 tokens of the trace
@@ -94,10 +90,7 @@ def steps(hit_blocks: int, num_blocks: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*range(hit_blocks, end, STEP_BLOCKS), end]))
 
 
-def _store(settings: Settings, pool_bytes: int) -> "Store":
-    prepare_for_lmcache()
-    from lmcache_ascend.store.store import Store
-
+def _store(settings: Settings, pool_bytes: int) -> Store:
     return Store(settings, _UntouchedPool(pool_bytes), _no_time)
 
 
@@ -113,20 +106,21 @@ class _UntouchedPool:
     def __init__(self, size: int) -> None:
         mapping = mmap.mmap(-1, size)
         self.size = self.wanted_bytes = size
-        self.address, self.view = linux.address_of(mapping), memoryview(mapping)
+        self.view = memoryview(mapping)
 
 
 class _DirectChannel:
     """A connection to a store in this thread, which has answered by the time `send` returns."""
 
-    def __init__(
-        self, store: "Store", inboxes: dict[Hashable, list[Message]], hello: Hello
-    ) -> None:
+    def __init__(self, store: Store, inboxes: dict[Hashable, list[Message]], hello: Hello) -> None:
         self._store, self._inboxes = store, inboxes
         self.send(hello)
 
     def send(self, message: Message) -> None:
-        for outgoing in self._store.handle(self, message):
+        answers = self._store.handle(self, message)
+        while self._store.next_deadline() == _no_time():  # a long save is done in slices
+            answers += self._store.tick()
+        for outgoing in answers:
             self._inboxes[outgoing.connection].append(outgoing.message)
 
     def receive(self, timeout: float = 0.0) -> list[Message]:
@@ -155,7 +149,7 @@ class _OurEngine:
         name: str,
         device: PrefixCache,
         settings: Settings,
-        store: "Store",
+        store: Store,
         inboxes: dict[Hashable, list[Message]],
     ) -> None:
         self._device = device

@@ -1,5 +1,6 @@
-"""The probe of the host store: its socket directory, LMCache's storage manager and the tiers."""
+"""The probe of the host store: its socket directory, its storage code and the tiers."""
 
+import importlib
 from collections.abc import Iterator
 
 from lmcache_ascend.cli.doctor.findings import Finding, describe, info, problem
@@ -33,6 +34,7 @@ def check(settings: Settings, options: Options) -> Iterator[Finding]:
         from lmcache_ascend.store.process.pool import SharedPool
 
         Allocator(SharedPool(4 << 20))
+        importlib.import_module("lmcache_ascend.store.tiers.remote.adapter")
     except Exception as error:
         yield problem("storage manager", f"it does not start: {describe(error)}", CURE)
         return

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from lmcache_ascend.cli.doctor.findings import Finding, info, problem, warning
 from lmcache_ascend.config import Settings
+from lmcache_ascend.core.keys import OWNER_BYTES
 from lmcache_ascend.store.policy import make_policy
 from lmcache_ascend.store.tiers import Item, Medium, ReadResult, Tier
 from lmcache_ascend.store.tiers.factory import make_tiers
@@ -47,19 +48,21 @@ def check(settings: Settings) -> Iterator[Finding]:
 
 def _round_trip(tier: Tier) -> str:
     size = min(_OBJECT_BYTES, (tier.limit_bytes or 1 << 62) // 4)
-    name, sent, received = os.urandom(32), bytearray(os.urandom(size)), bytearray(size)
+    name = os.urandom(OWNER_BYTES + 32)
+    sent, received = bytearray(os.urandom(size)), bytearray(size)
     tier.open()
     can = tier.capabilities
     if not (can.can_write and can.can_read and can.can_delete):
         tier.has([name])
         tier.close()
         return "answers; no round trip was tried, since it cannot write, read and delete"
+    tier.open_for_writes()
     times = [time.perf_counter()]
-    tier.write([Item(name, 0, memoryview(sent))], [])
+    tier.write([Item(name, memoryview(sent))])
     times.append(time.perf_counter())
     is_found = tier.has([name]) == [True]
     times.append(time.perf_counter())
-    results = tier.read([Item(name, 0, memoryview(received))])
+    results = tier.read([Item(name, memoryview(received))])
     times.append(time.perf_counter())
     tier.delete([name])
     tier.close()

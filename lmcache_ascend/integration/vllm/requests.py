@@ -2,11 +2,14 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 
 from lmcache_ascend.core.actions import TrackedRequest
-from lmcache_ascend.core.keys import Inputs, KeyChain, digest, root_key
+from lmcache_ascend.core.keys import Inputs, KeyChain, digest, owner_of, root_key
+from lmcache_ascend.core.transfers import Origin
 from lmcache_ascend.integration.vllm import identity
 from lmcache_ascend.integration.vllm.compat.config import lookahead_tokens
+from lmcache_ascend.integration.vllm.compat.request import cache_salt
 from lmcache_ascend.integration.vllm.compat.types import Request
 from lmcache_ascend.integration.vllm.setup import Setup
 
@@ -19,6 +22,7 @@ class RequestReader:
         self._lookahead_tokens = lookahead_tokens(setup.vllm_config)
         self._reset_salt = b""
         self._root: bytes | None = None
+        self._serials = itertools.count()
 
     def wait_for_fingerprint(self, seconds: float) -> None:
         """Requests bypass the cache until the weights have been fingerprinted."""
@@ -45,7 +49,12 @@ class RequestReader:
             hit_limit=self._hit_limit(request, inputs),
             # A consumer waits for the producer's save, unless a transfer connector brings the KV.
             expected=setup.is_consumer and not identity.comes_from_prefill(request),
+            origin=None if root is None else self._origin(request),
         )
+
+    def _origin(self, request: Request) -> Origin:
+        owner = owner_of(self._model_identity.result(), cache_salt(request))
+        return Origin(next(self._serials), owner)
 
     def _root_key(self) -> bytes | None:
         if self._root is None and self._model_identity.done():

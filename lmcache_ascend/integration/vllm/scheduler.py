@@ -14,6 +14,7 @@ from lmcache_ascend.core.tracker import Tracker
 from lmcache_ascend.core.transfers import BlockTables, Load, Save
 from lmcache_ascend.integration.vllm import layout
 from lmcache_ascend.integration.vllm.allocations import Allocation, Allocations
+from lmcache_ascend.integration.vllm.compat.config import schedules_async
 from lmcache_ascend.integration.vllm.compat.releases import LoadMode
 from lmcache_ascend.integration.vllm.compat.scheduler_output import Step, read_step
 from lmcache_ascend.integration.vllm.compat.types import BlockPool, KVCacheBlocks, Request
@@ -37,7 +38,6 @@ logger = get_logger(__name__)
 # store answers from memory well within these, which spares the request a whole step.
 BUSY_WAIT_SECONDS = 0.005
 IDLE_WAIT_SECONDS = 0.02
-_GRACE_SECONDS = 0.1
 
 
 class ConnectorScheduler:
@@ -63,6 +63,7 @@ class ConnectorScheduler:
             setup.runtime.clock,
             can_defer=setup.capabilities.defers_lookup,
             pipeline_stages=setup.vllm_config.parallel_config.pipeline_parallel_size,
+            is_async=schedules_async(setup.vllm_config),
         )
         self._shared_loads = SharedLoads(setup.chunking) if setup.shares_loads else None
         self._device_cache: DeviceCache | None = None
@@ -159,6 +160,8 @@ class ConnectorScheduler:
             return self.plan_with_caching_off()
         step, plan = read_step(scheduler_output), self._plan
         plan.runs_model = bool(step.scheduled_tokens)
+        if self.links.have_lower_tiers:
+            self._lookups.prefill_speed.add_step(step.scheduled_tokens, self._setup.runtime.clock())
         plan.reused_blocks = self._allocations.reused_blocks(step, self.tracker.local_tokens)
         plan.foreign_blocks = self._allocations.foreign_blocks(step, self.tracker.local_tokens)
         self._sync_tracker(step)
@@ -242,10 +245,8 @@ class ConnectorScheduler:
             start = setup.runtime.clock()
             self._handle_news(self._lookups.wait(lookup.lease, self._wait_seconds))
             self._wait_seconds -= setup.runtime.clock() - start
-        else:  # this scheduler cannot ask again, so the wait outlasts the lookup's deadline
-            self._handle_news(
-                self._lookups.wait(lookup.lease, setup.settings.lookup_timeout + _GRACE_SECONDS)
-            )
+        else:  # this scheduler cannot ask again, so only the lookup's own deadline ends the wait
+            self._handle_news(self._lookups.wait(lookup.lease, math.inf))
 
     def _sync_tracker(self, step: Step) -> None:
         """Brings the tracker in line with the scheduler's output, whichever hooks were skipped."""

@@ -183,7 +183,7 @@ class ConnectorWorker:
             self._channel.send(message)
         if self._guard.problem is None:
             for save in plan.saves:
-                self.saves.reserve(save.objects)
+                self.saves.reserve(save.objects, save.origin)
             if not plan.runs_model:
                 self._queue_saves()
         if self.pools.has_dead:

@@ -5,11 +5,11 @@ worth. Each class has an LRU queue here, and the victim comes from the end that 
 """
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import msgspec
 
+from lmcache_ascend.store.chain import Chain
 from lmcache_ascend.store.objects import Node
 from lmcache_ascend.store.policy.base import EvictionPolicy
 from lmcache_ascend.store.policy.history import NUM_CLASSES, History, Use
@@ -27,12 +27,11 @@ HISTORY_PER_NODE = 7
 MIN_HISTORY, MAX_HISTORY = 1 << 12, 1 << 19
 
 
-class _Batch(msgspec.Struct, eq=False):
-    """Candidates that were released together, and have the same last use."""
+class _Batch(msgspec.Struct, eq=False, gc=False):
+    """Candidates that were released together with the same last use. They stand tail first."""
 
     serial: int  # in the order of release
     use: Use
-    nodes: dict[Node, None]  # tail first
 
 
 class LearnedPolicy(EvictionPolicy):
@@ -41,11 +40,10 @@ class LearnedPolicy(EvictionPolicy):
         self._rates = ReuseRates(NUM_CLASSES)
         self._history = History(self._rates)
         self._serials = itertools.count()
-        # A candidate is either in a batch, which is in its class's queue, or among the victims.
-        self._queues: list[OrderedDict[_Batch, None]] = [OrderedDict() for _ in range(NUM_CLASSES)]
-        self._batches: dict[Node, _Batch] = {}
-        self._victims: OrderedDict[Node, None] = OrderedDict()  # the first goes next
-        self._most_nodes = 0
+        # A candidate either has a `batch` and is in its class's queue, or is among the victims.
+        self._queues: list[Chain[Node]] = [Chain() for _ in range(NUM_CLASSES)]
+        self._victims: Chain[Node] = Chain()  # the first goes next
+        self._num_queued = self._most_nodes = 0
         self._fruitless_batches = 0  # chosen since a node was last removed
 
     def on_request(self, keys: Sequence[bytes]) -> None:
@@ -53,51 +51,53 @@ class LearnedPolicy(EvictionPolicy):
         self._trim_history()
 
     def on_release(self, nodes: Sequence[Node]) -> None:
-        batches, victims, batch = self._batches, self._victims, None
-        for node, use in zip(nodes, reversed(self._history.last_uses(nodes[::-1])), strict=True):
-            if node in batches or node in victims:
-                self._withdraw(node)
-            if batch is None or batch.use is not use:
-                batch = _Batch(next(self._serials), use, {})
-                self._queues[use.chunk_class][batch] = None
-            batch.nodes[node] = None
-            batches[node] = batch
-        self._most_nodes = max(self._most_nodes, len(batches))
+        start = 0
+        for use, run in itertools.groupby(reversed(self._history.last_uses(nodes[::-1]))):
+            batch, members = _Batch(next(self._serials), use), nodes[start : start + len(list(run))]
+            for node in members:
+                self._num_queued += node.batch is None
+                node.batch = batch
+            self._queues[use.chunk_class].extend(members)
+            start += len(members)
+        self._most_nodes = max(self._most_nodes, self._num_queued)
         self._trim_history()
 
     def on_remove(self, node: Node) -> None:
         self._fruitless_batches = 0
-        self._withdraw(node)
+        if node.after is not None:
+            node.unlink()
+            self._num_queued -= node.batch is not None
+            node.batch = None
 
     def pop_candidate(self) -> Node | None:
-        if not self._victims:
-            if not self._batches:
-                return None
-            batch = self._choose_batch()
+        node = self._victims.pop_first()
+        if node is None and self._num_queued:
+            self._make_victims(self._choose_batch())
             self._fruitless_batches += 1
-            del self._queues[batch.use.chunk_class][batch]
-            for node in batch.nodes:
-                del self._batches[node]
-                self._victims[node] = None
-        return self._victims.popitem(last=False)[0]
+            return self._victims.pop_first()
+        return node
 
     def on_last_child_removed(self, node: Node) -> None:
         """The node was chosen when it was passed over, so it goes next."""
-        self._victims[node] = None
-        self._victims.move_to_end(node, last=False)
+        self._victims.prepend(node)
 
-    def _withdraw(self, node: Node) -> None:
-        if (batch := self._batches.pop(node, None)) is None:
-            self._victims.pop(node, None)
-            return
-        del batch.nodes[node]
-        if not batch.nodes:
-            del self._queues[batch.use.chunk_class][batch]
+    def _make_victims(self, batch: _Batch) -> None:
+        """Takes a batch from either end of its queue."""
+        end = self._queues[batch.use.chunk_class].end
+        is_oldest = end.after.batch is batch
+        node, members = end.after if is_oldest else end.before, []
+        while node is not end and node.batch is batch:
+            node.batch = None
+            members.append(node)
+            node = node.after if is_oldest else node.before
+        self._num_queued -= len(members)
+        first, last = (members[0], members[-1]) if is_oldest else (members[-1], members[0])
+        self._victims.splice(first, last)
 
     def _choose_batch(self) -> _Batch:
-        queues = [queue for queue in self._queues if queue]
-        oldest = sorted((next(iter(queue)) for queue in queues), key=lambda batch: batch.serial)
-        newest = [next(reversed(queue)) for queue in queues]
+        ends = [queue.end for queue in self._queues if queue.end.after is not queue.end]
+        oldest: list[_Batch] = sorted((end.after.batch for end in ends), key=lambda b: b.serial)
+        newest: list[_Batch] = [end.before.batch for end in ends]
         chosen = oldest[0]
         if self._fruitless_batches >= MAX_FRUITLESS_BATCHES:
             return chosen

@@ -14,5 +14,5 @@ def prepare_for_lmcache() -> None:
         OMP_NUM_THREADS="1",
         LMCACHE_TRACK_USAGE="false",
         DO_NOT_TRACK="1",
-        LMCACHE_LOG_LEVEL="CRITICAL",  # it logs each refused allocation and each failed key
+        LMCACHE_LOG_LEVEL="CRITICAL",  # it logs each failed key
     )

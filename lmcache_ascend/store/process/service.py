@@ -74,7 +74,7 @@ def run(
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    gc.disable()  # importing torch makes much to walk, and little garbage
+    gc.disable()  # imports make much to walk, and little garbage
     try:
         pool, tiers = _make_pool_and_tiers(settings, pool_bytes, device_bytes, lock.address)
         from lmcache_ascend.store.process.server import Server
@@ -93,7 +93,7 @@ def run(
     memory = f"a pool of {pool.size / 2**30:.3g} GiB under the policy {settings.eviction_policy}"
     parts = [memory, *(tier.spec.description for tier in tiers)]
     logger.info("the store is ready in %s, with %s", lock.address.directory, "; ".join(parts))
-    gc.freeze()  # or each full collection would walk all of torch
+    gc.freeze()  # or each full collection would walk every module
     gc.set_threshold(20_000, 20, 50)
     gc.enable()
     sys.setswitchinterval(0.001)  # a lookup waits this long behind a tier's thread
@@ -137,8 +137,8 @@ def _make_pool_and_tiers(
         pool_bytes = HostMemory(Path("/")).auto_pool_bytes(device_bytes)
     with ThreadPoolExecutor(1) as executor:
         pool = executor.submit(SharedPool, pool_bytes, populate=bool(tiers), patience=patience)
-        # Importing torch and LMCache takes seconds, and so does filling the pool.
-        importlib.import_module("lmcache_ascend.store.store")
+        if settings.l2_adapters:  # importing LMCache takes seconds, and so does filling the pool
+            importlib.import_module("lmcache_ascend.store.tiers.remote.adapter")
     return pool.result(), tiers
 
 

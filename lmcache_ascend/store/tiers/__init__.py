@@ -1,15 +1,26 @@
 """The tiers below host memory. A user's own tier needs only the names that are exported here.
 
 base.py                  what a tier is; factory.py makes those that the settings name
-disk.py, remote.py       the built-in tiers; adapter.py and mooncake.py connect the second
+disk/, remote/           the built-in tiers
 format.py                an object's stored form
 lower.py                 a store's tiers together, each on the threads of its runner.py
-writer.py, reader.py     move objects out of the pool and into it
-fetch.py                 decides what one lookup reads
+writer.py, backlog.py    which prefixes a tier takes, and their way out of the pool
+fetch/                   what one lookup reads
+prefetch.py, reader.py   whose turn it is to read, and the way into the pool, timed by speed.py
 """
 
 from lmcache_ascend.core.labels import Medium
-from lmcache_ascend.store.tiers.base import Item, ReadResult, Tier, TierCapabilities, Use
+from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Tier, TierCapabilities, Use
 from lmcache_ascend.store.tiers.format import trailer, unpack
 
-__all__ = ["Item", "Medium", "ReadResult", "Tier", "TierCapabilities", "Use", "trailer", "unpack"]
+__all__ = [
+    "Item",
+    "Medium",
+    "NoRoom",
+    "ReadResult",
+    "Tier",
+    "TierCapabilities",
+    "Use",
+    "trailer",
+    "unpack",
+]

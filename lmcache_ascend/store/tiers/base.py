@@ -11,25 +11,35 @@ from lmcache_ascend.config.tiers import TierSpec
 from lmcache_ascend.core.labels import Medium
 
 
-class Item(NamedTuple):
+@dataclass(slots=True)
+class Item:
     """An object to write, or to read into `data`. The memory is the tier's only during the call."""
 
-    name: bytes  # 32 bytes. Equal names have equal content
-    depth: int  # in its prefix. Of two objects that were used together, evict the deeper first
+    name: bytes  # its owner, if it has one, and 32 bytes more. Equal names have equal content
     data: memoryview
+    used_at: int = 0  # as in `Use`
+    computed_at: int = 0  # nanoseconds since the epoch, or 0 if unknown. `unpack` sets it
+    model: str = ""  # the label that `status` shows
 
 
 class Use(NamedTuple):
-    """An object that was just used, which the tier may or may not have."""
+    """An object that a request has used, and that the tier is thought to have."""
 
     name: bytes
-    depth: int
+    used_at: int  # nanoseconds since the epoch. Evict the lowest: a tail is below its head
 
 
 class ReadResult(enum.Enum):
     INTACT = enum.auto()
     MISSING = enum.auto()
-    DAMAGED = enum.auto()  # the object is counted, and deleted if the tier can delete
+    DAMAGED = enum.auto()  # wrong bytes were read. The object is counted, and deleted if it can be
+
+
+class NoRoom(Exception):
+    """From `write`: the tier works, but could make room only for the first `written` items."""
+
+    def __init__(self, written: int) -> None:
+        self.written = written
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,11 @@ class TierCapabilities:
     can_delete: bool = False
     can_list: bool = False  # it can find all of its objects, and so has `clear`
     is_shared: bool = False  # with other hosts, so one host's `clear` must leave it alone
-    tracks_use: bool = False  # it evicts by last use, so `write` is told of hits too
-    reads_when_unwritable: bool = False  # a failed write says nothing of reads, as on a full disk
+    tracks_use: bool = False  # it evicts by `used_at`, so `touch` is called for every request
     max_probes: int = 4  # calls of `has` at once
     max_reads: int = 8  # calls of `read` at once
-    read_batch_bytes: int = 16 << 20  # for one `read`, unless a single object is larger
+    max_writes: int = 1  # calls of `write` at once
+    batch_bytes: int = 16 << 20  # for one `read` or `write`, unless a single object is larger
 
     @property
     def can_clear(self) -> bool:
@@ -58,10 +68,11 @@ class Tier(ABC):
     """Blocking access to one place where objects are kept.
 
     The constructor takes the tier's options by keyword, and should leave connecting to `open`.
-    `has` and `read` are called from several threads at once. `open`, `write`, `delete` and `clear`
-    are called from one, in order, so that a prefix's head is written before its tail.
+    Calls come from several threads at once, within the limits in `capabilities`.
 
-    A call that raises or hangs takes the tier out of use until `open` succeeds again.
+    If `open`, `has` or `read` raises or hangs, the tier is out of use. If another call does, the
+    tier is still read but not written. The store then calls `open` and `open_for_writes` at
+    intervals, until both succeed.
     """
 
     capabilities: TierCapabilities
@@ -74,12 +85,19 @@ class Tier(ABC):
         """Whether each object is there. Lookups wait for this."""
 
     def read(self, items: Sequence[Item]) -> list[ReadResult]:
-        """Fills each item's `data`. Engines load what is INTACT unchecked, so use `unpack`."""
+        """Fills each item's `data`. Engines load what is INTACT unchecked, so use `unpack`.
+
+        A refusal, a time-out or throttling must raise. It is never DAMAGED.
+        """
         raise NotImplementedError
 
-    def write(self, items: Sequence[Item], used: Sequence[Use]) -> None:
-        """Stores each item's `data` and its `trailer`. `used` is empty unless `tracks_use`."""
+    def write(self, items: Sequence[Item]) -> None:
+        """Stores each item's `data` and its `trailer`. It may have some of them already."""
         raise NotImplementedError
+
+    def touch(self, uses: Sequence[Use]) -> list[bool]:
+        """Counts these objects as used, and says which are there. The others are written again."""
+        return self.has([use.name for use in uses])
 
     def delete(self, names: Sequence[bytes]) -> None:
         """Some of these objects may have gone already."""
@@ -90,10 +108,14 @@ class Tier(ABC):
         raise NotImplementedError
 
     def open(self) -> None:
-        """Connects, or connects anew, and raises unless the tier works.
+        """Connects, unless the connection works, and raises unless the tier can be read.
 
         Lookups do not wait for the first call, so `has` may be called before it has returned.
         """
+        return
+
+    def open_for_writes(self) -> None:
+        """Follows `open`, and raises unless the tier can be written. Writes wait for it."""
         return
 
     def close(self) -> None:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
 
 from lmcache_ascend.core.labels import Medium
 from lmcache_ascend.protocol.messages import TierStatus
@@ -9,9 +11,13 @@ from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.objects import Node
 from lmcache_ascend.store.stats import Counts
 from lmcache_ascend.store.tiers.base import Tier
+from lmcache_ascend.store.tiers.prefetch import PrefetchQueue
 from lmcache_ascend.store.tiers.reader import TierReader
-from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner
+from lmcache_ascend.store.tiers.runner import RunnerContext, TierRunner
 from lmcache_ascend.store.tiers.writer import TierWriter
+
+# A call is hung after this many times `tier_timeout`, or this long if that is longer.
+_HUNG_TIMEOUTS, _MIN_HUNG_SECONDS = 5, 10.0
 
 
 class LowerTiers:
@@ -23,28 +29,37 @@ class LowerTiers:
         timeout: float,
         clock: Callable[[], float],
         wake: Callable[[], None],
+        threads: Callable[[int, str], Executor],
     ) -> None:
         self.memory, self.clock = memory, clock
+        hung_seconds = max(_HUNG_TIMEOUTS * timeout, _MIN_HUNG_SECONDS)
+        context = RunnerContext(clock, wake, threads, hung_seconds, memory.invalidate)
         self.runners = [
-            TierRunner(name, 1 << index, tiers[index], timeout, clock, wake, memory.invalidate)
+            TierRunner(name, 1 << index, tiers[index], context)
             for index, name in enumerate(_names(tiers))
         ]
         self.readable = [runner for runner in self.runners if runner.capabilities.can_read]
         writable = [runner for runner in self.runners if runner.capabilities.can_write]
         self.reader = TierReader(memory, counts, clock)
         self.writer = TierWriter(memory, writable, counts, clock)
+        self.prefetch = PrefetchQueue(memory.allocator.size)
 
     @property
     def num_tasks(self) -> int:
-        return sum(len(runner.tasks) for runner in self.runners)
+        return sum(runner.num_tasks for runner in self.runners)
 
     @property
     def is_writing(self) -> bool:
-        healthy = (runner for runner in self.runners if not runner.problem)
-        return any(task.queue is Queue.WRITE for runner in healthy for task in runner.tasks)
+        return any(
+            backlog.nbytes and not backlog.runner.problem for backlog in self.writer.backlogs
+        )
 
     def pinned(self) -> Iterator[Node]:
-        return (node for runner in self.runners for task in runner.tasks for node in task.pinned)
+        for runner in self.runners:
+            for task in runner.all_tasks():
+                yield from task.pinned
+        for backlog in self.writer.backlogs:
+            yield from backlog.pinned()
 
     def deadlines(self) -> list[float]:
         return [time for runner in self.runners if (time := runner.next_deadline()) is not None]
@@ -52,25 +67,28 @@ class LowerTiers:
     def tick(self) -> None:
         for runner in self.runners:
             runner.tick()
+        for backlog in self.writer.backlogs:
+            backlog.pump()
 
     def status(self) -> list[TierStatus]:
         return [runner.status() for runner in self.runners]
 
     def clear(self, then: Callable[[], None]) -> None:
         """Empties each tier that allows it and does not hang, and calls `then` after the last."""
-        pending: set[Task] = set()
+        pending = [runner for runner in self.runners if runner.capabilities.can_clear]
 
-        def end(task: Task) -> None:
-            pending.remove(task)
+        def end(runner: TierRunner) -> None:
+            pending.remove(runner)
             if not pending:
                 then()
 
-        for runner in self.runners:
-            if runner.capabilities.can_clear and not (runner.problem and runner.tasks):
-                runner.cancel_queued(Queue.READ)
-                pending.add(runner.submit(Queue.WRITE, runner.tier.clear, end))
         if not pending:
             then()
+        for backlog in self.writer.backlogs:
+            if backlog.runner in pending:
+                backlog.drop()
+        for runner in list(pending):
+            runner.clear(partial(end, runner))
 
     def close(self) -> None:
         for runner in self.runners:

@@ -1,53 +1,103 @@
 """Reads objects from lower tiers into the pool, in the background."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from lmcache_ascend.store.memory import MemoryTier
-from lmcache_ascend.store.objects import StoredObject
+from lmcache_ascend.store.objects import Node, StoredObject, aligned
 from lmcache_ascend.store.stats import Counts
-from lmcache_ascend.store.tiers.base import ReadResult
-from lmcache_ascend.store.tiers.items import batches, item_of
-from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner
+from lmcache_ascend.store.tiers.base import Item, ReadResult, Tier
+from lmcache_ascend.store.tiers.items import item_of, take_batch
+from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner, one_each
+
+# A fetch is read in at least this many rounds if it has the objects for that. Its head then
+# arrives early, and shows the tier's speed.
+_MIN_ROUNDS = 16
+
+
+class Source(NamedTuple):
+    """Where a prefix may be: in this tier, under names that begin with this owner."""
+
+    runner: TierRunner
+    owner: bytes  # empty for format 1
+
+
+def batch_bytes(runner: TierRunner, fetch_bytes: int) -> int:
+    can = runner.capabilities
+    return min(can.batch_bytes, fetch_bytes // (can.max_reads * _MIN_ROUNDS))
 
 
 class TierReader:
     def __init__(self, memory: MemoryTier, counts: Counts, clock: Callable[[], float]) -> None:
         self._memory, self._counts, self._clock = memory, counts, clock
-        self._tasks: dict[StoredObject, Task] = {}
+        self._runners: dict[StoredObject, TierRunner] = {}  # of the objects that are being read
 
-    def read(self, runner: TierRunner, objects: Sequence[StoredObject]) -> None:
-        """Fills these reserved objects, then publishes the intact ones and frees the others."""
-        for batch in batches(objects, runner.capabilities.read_batch_bytes):
-            self._read_batch(runner, batch)
+    def read(self, source: Source, objects: Sequence[StoredObject], fetch_bytes: int) -> None:
+        """Fills these reserved objects, then publishes the intact ones and frees the others.
 
-    def task_of(self, stored: StoredObject) -> Task | None:
-        """The read that is filling this object, for whichever lookup."""
-        return self._tasks.get(stored)
+        They are part of a fetch that takes `fetch_bytes` from this tier.
+        """
+        unread, max_bytes = deque(objects), batch_bytes(source.runner, fetch_bytes)
+        while unread:
+            self._read_batch(source, take_batch(unread, max_bytes), fetch_bytes)
 
-    def _read_batch(self, runner: TierRunner, batch: list[StoredObject]) -> None:
-        memory = self._memory
-        items = [item_of(stored, memory) for stored in batch]
+    def is_reading(self, stored: StoredObject) -> bool:
+        return stored in self._runners
+
+    def runner_filling(self, node: Node) -> TierRunner | None:
+        """A tier from which some object of this node is being read, for whichever lookup."""
+        return next(filter(None, map(self._runners.get, node.arriving.values())), None)
+
+    def _read_batch(self, source: Source, batch: list[StoredObject], fetch_bytes: int) -> None:
+        runner, reads = source.runner, source.runner.tasks[Queue.READ]
+        items = [item_of(stored, source.owner, self._memory) for stored in batch]
 
         def end(task: Task) -> None:
             results = task.result if task.succeeded else [ReadResult.MISSING] * len(batch)
-            intact: list[StoredObject] = []
-            failed: list[StoredObject] = []
-            damaged = []
-            for stored, item, result in zip(batch, items, results, strict=True):
-                del self._tasks[stored]
-                stored.tier_bits, stored.checked_at = runner.bit, self._clock()
-                (intact if result is ReadResult.INTACT else failed).append(stored)
-                if result is ReadResult.DAMAGED:
-                    damaged.append(item.name)
-                    memory.misses.note_damaged(stored.node, stored.spec)
-            memory.abandon(failed)
-            memory.publish(intact)
-            memory.unpin(task.pinned)
-            self._counts.fetched_objects += len(intact)
-            self._counts.damaged_objects += len(damaged)
-            if damaged and runner.capabilities.can_delete and not runner.problem:
-                runner.submit(Queue.WRITE, lambda: runner.tier.delete(damaged))
+            nbytes = self._publish(source, batch, items, results)
+            runner.speed.add(nbytes, fetch_bytes, self._clock(), is_idle=not reads)
+            self._memory.unpin(task.pinned)
 
-        task = runner.submit_read(items, end, [stored.node for stored in batch])
-        memory.pin(task.pinned)
-        self._tasks.update(dict.fromkeys(batch, task))
+        if not reads:
+            runner.speed.start(self._clock())
+        nodes = [stored.node for stored in batch]
+        self._memory.pin(nodes)
+        runner.submit(Queue.READ, lambda: _read(runner.tier, items), end, nodes)
+        self._runners.update(dict.fromkeys(batch, runner))
+
+    def _publish(
+        self,
+        source: Source,
+        batch: list[StoredObject],
+        items: list[Item],
+        results: list[ReadResult],
+    ) -> int:
+        """Returns the pool's bytes that the intact objects take, which is how plans count."""
+        intact: list[StoredObject] = []
+        failed: list[StoredObject] = []
+        bit, now = source.runner.bit, self._clock()
+        for stored, item, result in zip(batch, items, results, strict=True):
+            del self._runners[stored]
+            stored.tier_bits, stored.ownerless_bits = bit, 0 if source.owner else bit
+            stored.checked_at, stored.computed_at = now, item.computed_at
+            (intact if result is ReadResult.INTACT else failed).append(stored)
+            if result is ReadResult.DAMAGED:
+                self._counts.damaged_objects += 1
+                self._memory.misses.note_damaged(stored.node, stored.spec)
+        self._memory.abandon(failed)
+        self._memory.publish(intact)
+        self._counts.fetched_objects += len(intact)
+        return sum(aligned(stored.allocation.size) for stored in intact)
+
+
+def _read(tier: Tier, items: list[Item]) -> list[ReadResult]:
+    """Deletes damaged objects before it returns, so that their next save is not taken for one."""
+    results = one_each(tier.read(items), items)
+    pairs = zip(items, results, strict=True)
+    damaged = [item.name for item, result in pairs if result is ReadResult.DAMAGED]
+    if damaged and tier.capabilities.can_delete:
+        with contextlib.suppress(Exception):  # a read-only tier still gives its other objects
+            tier.delete(damaged)
+    return results

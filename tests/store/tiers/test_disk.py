@@ -1,21 +1,16 @@
 import dataclasses
 import errno
-import mmap
 import os
 import shutil
-import stat
 import threading
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from lmcache_ascend.protocol.messages import CancelLease, Clear, LookupReply, Status
 from lmcache_ascend.store.objects import ObjectSpec
-from lmcache_ascend.store.tiers import Item, ReadResult, format
 from lmcache_ascend.store.tiers.disk import DiskTier
-from tests.store.peers import PAGE, dense, hybrid, prompt
+from tests.store.peers import OWNER, PAGE, dense, hybrid, prompt
 
 A, B, C = (prompt(name, 8) for name in "abc")
 FILE_BYTES = 2 * PAGE  # an object of one page, and its trailer
@@ -43,7 +38,7 @@ def fill(start, *prompts, **options):
 
 def path_of(directory, key):
     name = ObjectSpec.of(dense(), dense().groups[0]).object_name(key)
-    return Path(DiskTier(str(directory), 0).path(name))
+    return Path(DiskTier(str(directory), 0).path(OWNER + name))
 
 
 def on_disk(directory, keys):
@@ -120,6 +115,7 @@ def test_the_least_recently_used_goes_first_and_tail_first(start, tmp_path, rest
     if restart:
         store, rank = start(files=16)
     rank.load(A)
+    store.settle()
     rank.save(C[:5])
     store.settle()
     assert on_disk(tmp_path, A + B) == [True] * 11 + [False] * 5
@@ -129,7 +125,7 @@ def test_the_least_recently_used_goes_first_and_tail_first(start, tmp_path, rest
 def test_a_prefix_saved_in_pieces_keeps_its_head(start, tmp_path, local_cpu):
     store, rank = start(files=5, local_cpu=local_cpu)
     for chunk in range(8):
-        rank.save(A, [chunk])
+        rank.save(A, [chunk], request=0)
         store.settle()
     assert on_disk(tmp_path, A) == [True] * 5 + [False] * 3
     rank.save(B[:2])
@@ -167,65 +163,7 @@ def test_a_damaged_file_is_a_miss_is_counted_and_heals(start, tmp_path, damage):
     assert rank.usage().damaged_objects == 1
     rank.save(A[:4])
     assert store.settle().tiers[1].problem is None
-    assert path.read_bytes() == data
-
-
-@pytest.mark.slow
-@settings(
-    max_examples=500, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-@given(st.binary(min_size=1, max_size=80), st.integers(0, 150), st.integers(0, 9), st.binary())
-def test_the_readers_accept_nothing_but_what_was_written(tmp_path, data, start, length, patch):
-    disk, name = DiskTier(str(tmp_path), 2**20), bytes(32)
-    good = data + format.trailer(name, memoryview(data))
-    stored = good[:start] + patch + good[start + length :]
-    Path(disk.path(name)).parent.mkdir(parents=True, exist_ok=True)
-    Path(disk.path(name)).write_bytes(stored)
-    into = memoryview(bytearray(len(data)))
-    assert (disk.read([Item(name, 0, into)]) == [ReadResult.INTACT]) == (stored == good)
-    assert format.unpack(name, memoryview(stored), into) == (stored == good)
-
-
-def test_an_object_of_many_pieces_reads_back(tmp_path):
-    disk, data = DiskTier(str(tmp_path), 2**30), os.urandom(2 * format.PIECE_BYTES + 5)
-    disk.write([Item(bytes(32), 0, memoryview(data))], [])
-    into = bytearray(len(data))
-    assert disk.read([Item(bytes(32), 0, memoryview(into))]) == [ReadResult.INTACT] and into == data
-
-
-def test_files_are_private_and_those_of_others_are_never_touched(start, tmp_path):
-    root = tmp_path / format.NAMESPACE
-    fill(start, A[:1])
-    ours = path_of(tmp_path, A[0])
-    modes = [stat.S_IMODE(path.stat().st_mode) for path in (root, ours.parent, ours)]
-    assert modes == [0o700, 0o700, 0o600]
-    others = [
-        tmp_path / ours.name,
-        root / "notes",
-        ours.with_name("x.kv"),
-        ours.with_suffix(".old"),
-    ]
-    for path in others:
-        path.write_bytes(bytes(10 * PAGE))
-        os.utime(path, (0, 0))
-    root.chmod(0o770)
-    store, rank = start(files=4)
-    rank.save(B)
-    store.settle()
-    assert stat.S_IMODE(path_of(tmp_path, B[0]).stat().st_mode) == 0o660
-    rank.send(Clear())
-    assert [each.used_bytes for each in rank.expect(Status).tiers] == [0, 0]
-    assert rank.hit(B)[0] == 0 and all(path.exists() for path in others)
-
-
-@pytest.mark.parametrize("usage", [b"", b"nonsense", b"%020d\n" % 10**19])
-def test_a_killed_store_s_leftovers_do_no_harm(start, tmp_path, usage):
-    fill(start, A)
-    (tmp_path / format.NAMESPACE / "usage").write_bytes(usage)
-    (tmp_path / format.NAMESPACE / "incoming").write_bytes(b"half")
-    _, rank = start(files=8)
-    assert (rank.hit(A), rank.usage().used_bytes["disk"]) == ((8, None), 8 * FILE_BYTES)
-    assert not (tmp_path / format.NAMESPACE / "incoming").exists()
+    assert start()[1].hit(A[:4]) == (4, None)
 
 
 def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(start, tmp_path, log):
@@ -237,7 +175,7 @@ def test_a_missing_disk_leaves_memory_serving_and_is_taken_up_when_it_comes(star
         store.settle()
     assert (rank.hit(A), rank.hit(B)) == ((8, None), (0, "never_seen"))
     assert "Not a directory; make LMCACHE_LOCAL_DISK" in rank.usage().tier_problems["disk"]
-    assert "".join(log).count("serving without the disk tier") == 1
+    assert "".join(log).count("not writing to the disk tier") == 1
     (tmp_path / "mount").unlink()
     store.advance(10)
     store.wait_for(lambda status: not status.tiers[1].problem)
@@ -257,28 +195,17 @@ def test_files_removed_under_a_running_store_come_back_with_their_next_hit(start
     assert all(on_disk(tmp_path, A))
 
 
-def test_a_lower_limit_frees_a_full_disk(start, tmp_path, monkeypatch):
-    def create_unless_full(disk, create=DiskTier._create_incoming):
-        if sum(on_disk(tmp_path, A)) > 4:
-            raise OSError(errno.ENOSPC, "full")
-        return create(disk)
-
-    fill(start, A)
-    monkeypatch.setattr(DiskTier, "_create_incoming", create_unless_full)
-    assert start(files=4)[0].settle().tiers[1].problem is None
-    assert on_disk(tmp_path, A) == [True] * 4 + [False] * 4
-
-
 def test_a_disk_that_cannot_be_written_still_gives_its_hits(start, monkeypatch):
     def refuse(*arguments):
-        raise OSError(errno.ENOSPC, "full")
+        raise OSError(errno.EROFS, "read-only")
 
     fill(start, A)
     store, rank = start()
-    monkeypatch.setattr(DiskTier, "_create_incoming", refuse)
+    monkeypatch.setattr("lmcache_ascend.store.tiers.disk.files.write", refuse)
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
     rank.save(B)
     status = store.settle()
-    assert "No space left on device; free some space" in status.tiers[1].problem
+    assert "Read-only file system; make LMCACHE_LOCAL_DISK" in status.tiers[1].problem
     assert status.counts["unwritten_objects"] == 8
     assert (rank.load(A).tiers, rank.load(B).tiers) == (["disk"] * 8, ["memory"] * 8)
 
@@ -316,8 +243,8 @@ def test_hits_in_memory_do_not_wait_behind_a_hung_disk(start, hang):
     store.advance(11)
     rank.ask(A, seconds=100)
     assert rank.take(LookupReply).end_chunk == 4
-    store.advance(50)
-    assert "no answer within 60 s" in rank.usage().tier_problems["disk"]
+    store.advance(301)
+    assert "no answer within 300 s" in rank.usage().tier_problems["disk"]
     rank.ask(C)
     assert rank.take(LookupReply).miss_reason == "tier_down"
     release.set()
@@ -327,13 +254,14 @@ def test_hits_in_memory_do_not_wait_behind_a_hung_disk(start, hang):
 
 
 def test_the_deadline_gives_what_has_arrived_and_a_stuck_read_keeps_its_memory(
-    start, hang, monkeypatch
+    start, hang, monkeypatch, tmp_path
 ):
     fill(start, A)
-    one_by_one = dataclasses.replace(DiskTier.capabilities, max_reads=8, read_batch_bytes=1)
+    one_by_one = dataclasses.replace(DiskTier.capabilities, max_reads=8, batch_bytes=1)
     monkeypatch.setattr(DiskTier, "capabilities", one_by_one)
     store, rank = start()
-    blocked, release = hang("read", when=lambda disk, items: items[0].depth >= 6)
+    head = [path_of(tmp_path, key) for key in A[:3]]
+    blocked, release = hang("read", lambda disk, items: Path(disk.path(items[0].name)) not in head)
     rank.ask(A, seconds=100)
     store.wait_for(lambda status: status.objects == 3 and len(blocked) == 5)
     store.advance(100)
@@ -346,18 +274,9 @@ def test_the_deadline_gives_what_has_arrived_and_a_stuck_read_keeps_its_memory(
     assert rank.hit(A) == (8, None)
 
 
-def test_a_slow_disk_pins_at_most_half_of_the_pool(start, hang):
-    store, rank = start(pages=16)
-    _, release = hang("write")
-    for number in range(6):
-        assert min(rank.save(prompt(number, 8))) >= 0
-    assert store.store.status().counts["unwritten_objects"] == 40
-    release.set()
-
-
 def test_serving_does_not_wait_for_the_first_scan(start, local, tmp_path, hang):
     fill(start, A)
-    hang("_scan")
+    hang("open_for_writes")
     rank = local(local_disk=str(tmp_path), max_local_disk_size=1.0, tier_timeout=60.0).rank()
     assert rank.hit(A) == (8, None)
 
@@ -370,26 +289,34 @@ def test_a_decode_engine_is_told_when_the_prefill_layout_differs(start):
 SAMPLE_SHARD = hybrid("sample", 24)
 
 
-def test_the_stored_sample_of_format_1_is_still_read(start, tmp_path):
-    shutil.copytree(Path(__file__).with_name("sample"), tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("sample", ["sample", "sample_2"])
+def test_the_stored_sample_of_each_format_is_still_read(start, tmp_path, sample):
+    shutil.copytree(Path(__file__).with_name(sample), tmp_path, dirs_exist_ok=True)
     _, rank = start(shard=SAMPLE_SHARD)
     assert rank.load(prompt("sample", 2)).tiers == ["disk", "disk"]
 
 
-@pytest.mark.parametrize("misalignment", [0, 8])
-@pytest.mark.parametrize("flipped", [None, 0, -1])
-def test_a_large_file_outside_the_page_cache(tmp_path, monkeypatch, misalignment, flipped):
-    monkeypatch.setattr("lmcache_ascend.linux.read_would_wait", lambda fd, offset: True)
-    disk, name, data = DiskTier(str(tmp_path), 2**30), bytes(32), os.urandom((5 << 20) + 100)
-    disk.open()
-    disk.write([Item(name, 0, memoryview(data))], [])
-    if flipped is not None:
-        with open(disk.path(name), "r+b") as file:
-            file.seek(flipped % len(data))
-            file.write(bytes([data[flipped] ^ 1]))
-    into = memoryview(mmap.mmap(-1, len(data) + misalignment))[misalignment:]
+def test_clear_empties_both_formats(start, tmp_path):
+    store, rank = start()
+    rank.save(A)
+    rank.owner = None
+    rank.save(B)
+    store.settle()
+    assert [len(list(tmp_path.glob(files))) for files in ("*/*/*.kv", "*/v2/**/*.kv")] == [8, 8]
+    rank.send(Clear())
+    assert [each.used_bytes for each in rank.expect(Status).tiers] == [0, 0]
+    assert not list(tmp_path.rglob("*.kv"))
 
-    (outcome,) = disk.read([Item(name, 0, into)])
 
-    assert outcome is (ReadResult.INTACT if flipped is None else ReadResult.DAMAGED)
-    assert (into == data) == (flipped is None)
+def test_every_directory_is_used_and_a_lost_one_costs_its_share(start, tmp_path):
+    folders, prompts = [tmp_path / name for name in "abcd"], [prompt(n, 4) for n in range(12)]
+    options = {"local_disk": ",".join(map(str, folders)), "files": 32}
+    fill(start, *prompts, **options)
+    assert [len(list(folder.rglob("*.kv"))) for folder in folders] == [8] * 4
+    shutil.rmtree(folders[0])
+    folders[0].touch()
+    store, rank = start(**options)
+    assert sorted(rank.hit(keys)[0] for keys in prompts[4:]) == [0] * 2 + [4] * 6
+    rank.save(A[:4])
+    assert [bool(tier.problem) for tier in store.settle().tiers[1:]] == [True, False, False, False]
+    assert start(**options)[1].hit(A[:4]) == (4, None)

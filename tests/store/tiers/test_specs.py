@@ -1,7 +1,7 @@
 import pytest
 
 from lmcache_ascend.config import Settings, hide_secrets
-from lmcache_ascend.config.remote_url import translate
+from lmcache_ascend.config.remote_url import BadOption, normalise, translate
 from lmcache_ascend.config.tiers import tier_specs
 
 
@@ -26,6 +26,26 @@ def no_aws_settings(monkeypatch):
             {"startup_nodes": "a:1,b:2", "cluster_mode": True, "password": "123"},
         ),
         ("valkey://a", {"valkey_enable_ttl": True, "valkey_ttl_sec": "60"}, {"ttl_seconds": 60}),
+        ("valkey://a", {"valkey_ttl_sec": 60}, {"ttl_seconds": 60}),
+        ("valkey://a?valkey_enable_ttl=1", {}, {"ttl_seconds": 86400}),
+        ("valkey://a?valkey_enable_ttl=false", {"valkey_ttl_sec": 60}, {"ttl_seconds": None}),
+        ("valkey://a", {}, {"ttl_seconds": None}),
+        (
+            "valkey://:p, w@h1:7001, h2:7002",
+            {},
+            {"startup_nodes": "h1:7001,h2:7002", "password": "p, w"},
+        ),
+        (
+            "resp://cache:1",
+            {"username": "me", "password": "word", "resp_num_threads": 3},
+            {"type": "valkey", "startup_nodes": "cache:1", "password": "word", "num_workers": 3},
+        ),
+        ("fs:///mnt/kv/", {}, {"type": "files", "base_path": "/mnt/kv"}),
+        (
+            "fs://localhost:0/a, /b",
+            {"fs_connector_relative_tmp_dir": "tmp"},
+            {"base_path": "/a,/b", "relative_tmp_dir": "tmp"},
+        ),
         (
             "s3://bucket.example",
             {"s3_region": "r", "aws_access_key_id": "id", "aws_secret_access_key": "key"},
@@ -44,8 +64,22 @@ def no_aws_settings(monkeypatch):
     ],
 )
 def test_urls_and_lmcache_s_options_become_specs(url, options, expected):
-    spec, unused = translate(url, options)
-    assert ({key: spec[key] for key in expected}, unused) == (expected, [])
+    spec, unused = translate(normalise(url), options)
+    assert ({key: spec.get(key) for key in expected}, unused) == (expected, [])
+
+
+def test_resp_takes_from_lmcache_s_variables_what_the_settings_leave_out(monkeypatch):
+    def server(url):
+        spec, _ = translate(normalise(url), {})
+        return spec["startup_nodes"], spec["username"], spec["password"]
+
+    with pytest.raises(BadOption, match="LMCACHE_RESP_HOST"):
+        server("resp://")
+    for name, value in {"HOST": "h", "PORT": "1", "USERNAME": "u", "PASSWORD": "p"}.items():
+        monkeypatch.setenv(f"LMCACHE_RESP_{name}", value)
+    assert server("resp://") == ("h:1", "u", "p")
+    assert server("resp://a:0") == ("a:1", "u", "p")
+    assert server("resp://me:word@a:2") == ("a:2", "me", "word")
 
 
 def test_descriptions_and_errors_hold_no_secret():

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.base import Item, ReadResult
+from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult
+from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, get_or_raise
+from lmcache_ascend.store.tiers.remote.keys import mooncake_key
 
-_NO_SPACE = -200
+_NO_SPACE = -200  # the master's ordinary signal that it has begun to evict
 
 
-class MooncakeConnection:
-    def __init__(self, spec: Spec) -> None:
+class MooncakeConnection(Connection):
+    def __init__(self, spec: Spec, seconds: float) -> None:
         try:
             from mooncake.store import MooncakeDistributedStore
         except ImportError as error:
             cure = pip_command("mooncake-transfer-engine-non-cuda")
             raise ImportError(f"its client does not load ({error}). Run: {cure}") from None
+        self._seconds = seconds
         self._client = MooncakeDistributedStore()
         status = self._client.setup(
             spec["local_hostname"],
@@ -30,37 +33,37 @@ class MooncakeConnection:
         if status:
             raise ConnectionError(f"the master cannot be reached (error {status})")
 
+    def check(self) -> None:
+        self.has([CANARY.name])
+
     def has(self, names: Sequence[bytes]) -> list[bool]:
-        answers = self._client.batch_is_exist([_key(name) for name in names])
+        answers = self._client.batch_is_exist([mooncake_key(name) for name in names])
         if len(answers) != len(names) or min(answers) < 0:
             raise ConnectionError("the master does not answer")
         return [answer == 1 for answer in answers]
 
     def get(self, items: Sequence[Item]) -> list[ReadResult]:
-        return [self._get(item) for item in items]
+        return get_or_raise(
+            lambda unread: [self._get(item) for item in unread], self.has, items, self._seconds / 2
+        )
 
     def put(self, items: Sequence[Item]) -> None:
-        for name, _, data in items:
-            status = self._client.put_parts(_key(name), data, format.trailer(name, data))
+        for written, item in enumerate(items):
+            status = self._client.put_parts(
+                mooncake_key(item.name), item.data, format.trailer(item)
+            )
             if status == _NO_SPACE:
-                raise OSError("no segment has room: lend some memory with global_segment_size")
+                raise NoRoom(written)
             if status:
                 raise ConnectionError(f"a write failed (error {status})")
 
     def delete(self, names: Sequence[bytes]) -> None:
         for name in names:
-            self._client.remove(_key(name), True)  # despite the lease that reading it took
+            self._client.remove(mooncake_key(name), True)  # despite the lease that a read took
 
     def close(self) -> None:
         self._client.close()
 
-    def _get(self, item: Item) -> ReadResult:
-        buffer = self._client.get_buffer(_key(item.name))
-        if buffer is None:
-            return ReadResult.MISSING
-        is_intact = format.unpack(item.name, memoryview(buffer).cast("B"), item.data)
-        return ReadResult.INTACT if is_intact else ReadResult.DAMAGED
-
-
-def _key(name: bytes) -> str:
-    return f"{format.NAMESPACE}@{name.hex()}"
+    def _get(self, item: Item) -> ReadResult | None:
+        buffer = self._client.get_buffer(mooncake_key(item.name))
+        return None if buffer is None else format.unpack(memoryview(buffer).cast("B"), item)

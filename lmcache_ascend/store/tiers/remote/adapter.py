@@ -2,12 +2,14 @@
 
 An adapter has no deadline and cannot cancel, so it only ever sees buffers of its own. A task
 that is given up keeps its buffers, and the pool is never at the mercy of a frozen server.
+
+An adapter also reports errors as misses, and gives no reasons. Where there is a direct connection
+to the same server, that witness settles what the adapter leaves open. Otherwise the canary does.
 """
 
 import contextlib
 import ctypes
 import importlib
-import importlib.util
 import inspect
 import json
 import mmap
@@ -29,18 +31,21 @@ from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAll
 from lmcache.v1.platform import consume_fd
 
 from lmcache_ascend.config.remote_url import Spec
-from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.objects import ALIGN_BYTES, aligned
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.base import Item, ReadResult
+from lmcache_ascend.store.tiers.remote.connection import (
+    CANARY,
+    Connection,
+    attempts,
+    get_or_raise,
+    require_client,
+    stored_bytes,
+)
+from lmcache_ascend.store.tiers.remote.keys import split
 
 _ARENA_BYTES = 512 << 20  # address space; only what batches have touched takes memory
 _POLL_MILLISECONDS = 5  # threads share a descriptor, so one may take another's signal
-_LIBRARIES = {
-    "valkey": ("glide_sync", "valkey-glide-sync"),
-    "s3": ("awscrt", "awscrt"),
-    "fs": ("aiofiles", "aiofiles"),
-}
 
 # Tasks that were given up may yet write to these buffers, so they are never freed or reused.
 _abandoned_buffers: list[Any] = []
@@ -56,12 +61,12 @@ class _Arena:
         return self.allocator.allocate(torch.Size([size]), torch.uint8)
 
 
-class AdapterConnection:
-    def __init__(self, spec: Spec, seconds: float) -> None:
+class AdapterConnection(Connection):
+    def __init__(self, spec: Spec, seconds: float, witness: Connection | None) -> None:
         config = _configure(spec, seconds)
-        self._seconds = seconds
-        # The S3 adapter knows only virtual hosts, but puts this name at the start of the path.
-        self._namespace = "/".join(filter(None, (spec.get("s3_path"), format.NAMESPACE)))
+        self._seconds, self._witness = seconds, witness
+        # The S3 adapter knows only virtual hosts, but puts a key's first part in the path.
+        self._path = f"{spec['s3_path']}/" if spec.get("s3_path") else ""
         self._arena = _Arena(_ARENA_BYTES)
         self._lock = threading.Lock()
         self._stored: dict[int, Any] = {}
@@ -74,17 +79,66 @@ class AdapterConnection:
             self._evictor = L2EvictionController([state], QuotaManager())
             self._evictor.start()
 
+    def check(self) -> None:
+        if self._witness:
+            self._witness.check()
+            self._look_up([CANARY.name])
+        else:
+            self.has([CANARY.name])
+
     def has(self, names: Sequence[bytes]) -> list[bool]:
-        with self._locked_in_tier(self._keys(names), format.TRAILER_BYTES) as answers:
+        if self._witness:
+            return self._witness.has(names)
+        for _ in attempts(self._seconds / 2):
+            answers = self._look_up([*names, CANARY.name])
+            if any(answers):
+                return answers[:-1]
+            is_writable = self._store([CANARY])  # the server may just have been emptied
+        advice = "fails to answer lookups" if is_writable else "is down, or refuses these settings"
+        raise ConnectionError(f"the server {advice}; LMCache's lines in the store's log say why")
+
+    def get(self, items: Sequence[Item]) -> list[ReadResult]:
+        if not self._witness:
+            return get_or_raise(self._load, self.has, items, self._seconds / 2)
+        results, witness = self._load(items), self._witness
+        return [
+            result or witness.get([item])[0] for result, item in zip(results, items, strict=True)
+        ]
+
+    def put(self, items: Sequence[Item]) -> None:
+        if self._store(items):
+            return
+        if self._witness:
+            self._witness.put([CANARY])  # raises with the server's reason
+        raise ConnectionError(
+            "a write failed: the server is down, full or read-only, or refuses these keys"
+        )
+
+    def delete(self, names: Sequence[bytes]) -> None:
+        self._adapter.delete(self._keys(names))
+
+    def close(self) -> None:
+        if self._evictor:
+            self._evictor.stop()
+        if self._witness:
+            self._witness.close()
+        try:
+            self._adapter.close()
+        finally:
+            for arena in self._abandoned_arenas:
+                arena.memory.madvise(mmap.MADV_DONTNEED)
+
+    def _look_up(self, names: Sequence[bytes]) -> list[bool]:
+        with self._locked_in_tier(self._keys(names), stored_bytes(CANARY)) as answers:
             if not self._adapter.report_status().get("is_healthy", True):
                 raise ConnectionError("the server cannot be reached")
             return answers
 
-    def get(self, items: Sequence[Item]) -> list[ReadResult]:
+    def _load(self, items: Sequence[Item]) -> list[ReadResult | None]:
+        """None for an object that the adapter did not return."""
         adapter, keys = self._adapter, self._keys([item.name for item in items])
-        results = [ReadResult.MISSING] * len(items)
-        size = len(items[0].data) + format.TRAILER_BYTES
-        with self._locked_in_tier(keys, size) as answers:
+        results: list[ReadResult | None] = [None] * len(items)
+        with self._locked_in_tier(keys, stored_bytes(items[0])) as answers:
             for run in _by_size(items, [index for index, has in enumerate(answers) if has]):
                 with self._buffers([items[index] for index in run]) as buffers:
                     with self._lock:
@@ -94,41 +148,27 @@ class AdapterConnection:
                     )
                     for bit, (index, buffer) in enumerate(zip(run, buffers, strict=True)):
                         if loaded.test(bit):
-                            name, _, data = items[index]
-                            is_intact = format.unpack(name, _view(buffer), data)
-                            results[index] = ReadResult.INTACT if is_intact else ReadResult.DAMAGED
+                            results[index] = format.unpack(_view(buffer), items[index])
         return results
 
-    def put(self, items: Sequence[Item]) -> None:
+    def _store(self, items: Sequence[Item]) -> bool:
         for run in _by_size(items, range(len(items))):
             batch = [items[index] for index in run]
             with self._buffers(batch) as buffers:
-                for (name, _, data), view in zip(batch, map(_view, buffers), strict=True):
-                    format.copy(data, view)
-                    view[len(data) :] = format.trailer(name, data)
+                for item, view in zip(batch, map(_view, buffers), strict=True):
+                    format.copy(item.data, view)
+                    view[len(item.data) :] = format.trailer(item)
                 keys = self._keys([item.name for item in batch])
                 with self._lock:
                     task = self._adapter.submit_store_task(keys, buffers)
                 result = self._wait(self._adapter.get_store_event_fd(), self._query_store, task)
             if not result.is_successful():
-                raise ConnectionError(
-                    "a write failed: the server is down, full or read-only, or refuses these keys"
-                )
-
-    def delete(self, names: Sequence[bytes]) -> None:
-        self._adapter.delete(self._keys(names))
-
-    def close(self) -> None:
-        if self._evictor:
-            self._evictor.stop()
-        try:
-            self._adapter.close()
-        finally:
-            for arena in self._abandoned_arenas:
-                arena.memory.madvise(mmap.MADV_DONTNEED)
+                return False
+        return True
 
     def _keys(self, names: Sequence[bytes]) -> list[Any]:
-        return [ObjectKey(name, self._namespace, 0) for name in names]
+        parts = map(split, names)
+        return [ObjectKey(bytes.fromhex(digest), self._path + owner, 0) for owner, digest in parts]
 
     @contextlib.contextmanager
     def _locked_in_tier(self, keys: list[Any], size: int) -> Iterator[list[bool]]:
@@ -147,7 +187,7 @@ class AdapterConnection:
     @contextlib.contextmanager
     def _buffers(self, items: Sequence[Item]) -> Iterator[list[Any]]:
         arenas, buffers = [self._arena], []
-        for size in (len(item.data) + format.TRAILER_BYTES for item in items):
+        for size in map(stored_bytes, items):
             with self._lock:
                 buffer = self._arena.allocate(size)
             if buffer is None:
@@ -183,12 +223,8 @@ class AdapterConnection:
 
 def _configure(spec: Spec, seconds: float) -> Any:
     adapter_type = str(spec.get("type"))
-    if adapter_type == "resp":
-        raise ValueError('the resp adapter loses writes and never reconnects: use "valkey"')
-    if spec.get("serde"):
-        raise ValueError("serde is not supported, since a hit must give back the bytes saved")
-    if adapter_type in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[adapter_type][0]):
-        raise ImportError(f"its client is missing. Run: {pip_command(_LIBRARIES[adapter_type][1])}")
+    if adapter_type == "fs":
+        require_client("aiofiles", "aiofiles")
     if adapter_type.isidentifier():
         # Without this import, LMCache imports one adapter after another until it meets this one.
         with contextlib.suppress(ModuleNotFoundError):
@@ -202,10 +238,9 @@ def _configure(spec: Spec, seconds: float) -> Any:
 
 
 def _prepare_valkey(config: Any) -> None:
-    from glide_sync import Logger, LogLevel, ServerCredentials
+    from glide_sync import ServerCredentials
     from lmcache.v1.distributed.l2_adapters.valkey.worker_pool import ValkeyWorkerPool
 
-    Logger.set_logger_config(LogLevel.OFF)  # or each retry writes lines
     # The adapter passes the user name first, by position, where the client takes the password.
     if next(iter(inspect.signature(ServerCredentials).parameters)) == "password":
         config.username, config.password = config.password, config.username
@@ -219,7 +254,7 @@ def _by_size(items: Sequence[Item], indices: Sequence[int]) -> list[list[int]]:
     """Some adapters take the first size in a task for all."""
     runs: dict[int, list[int]] = {}
     for index in indices:
-        runs.setdefault(len(items[index].data), []).append(index)
+        runs.setdefault(stored_bytes(items[index]), []).append(index)
     return list(runs.values())
 
 

@@ -1,0 +1,70 @@
+"""Lets fetches into the pool in the order of their requests, within a bound on bytes.
+
+What is fetched stays pinned until its request has run. Without the bound, a burst would fill the
+pool with the heads of all its prompts, and leave room for no whole one and for no save.
+"""
+
+from dataclasses import dataclass
+
+from lmcache_ascend.store.engines import Engine
+from lmcache_ascend.store.tiers.runner import TierRunner
+
+_POOL_SHARE = 0.5
+
+
+@dataclass(eq=False)
+class QueueEntry:
+    """A fetch's place in the queue, from its first plan to the end of its lease."""
+
+    engine: Engine
+    nbytes: int  # that its lease will pin
+    worth_seconds: float  # that the engine would take to compute what it reads
+    read_seconds: dict[TierRunner, float]  # expected. Empty once its reads have ended
+    is_admitted: bool
+
+    @property
+    def total_read_seconds(self) -> float:
+        return sum(self.read_seconds.values())
+
+
+class PrefetchQueue:
+    def __init__(self, pool_bytes: int) -> None:
+        self.has_admitted = False  # some fetch may go on, since the caller last reset this
+        self._max_bytes = _POOL_SHARE * pool_bytes
+        self._entries: dict[QueueEntry, None] = {}  # oldest first
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
+        """Before a new entry's turn: the seconds of reading, and of its own engine's computing."""
+        read_seconds = worth_seconds = 0.0
+        for other in self._entries:
+            is_own = other.engine is entry.engine
+            if other.read_seconds and (is_own or other.is_admitted):
+                read_seconds += sum(other.read_seconds.get(r, 0) for r in entry.read_seconds)
+                worth_seconds += other.worth_seconds if is_own else 0
+        return read_seconds, worth_seconds
+
+    def join(self, entry: QueueEntry) -> None:
+        self._entries[entry] = None
+        self._admit()
+
+    def leave(self, entry: QueueEntry) -> None:
+        del self._entries[entry]
+        self._admit()
+
+    def _admit(self) -> None:
+        """Each engine may always have one fetch, so that none waits for another's requests."""
+        admitted = [entry for entry in self._entries if entry.is_admitted]
+        nbytes = sum(entry.nbytes for entry in admitted)
+        served, blocked = {entry.engine for entry in admitted}, set()
+        for entry in self._entries:
+            if entry.is_admitted or entry.engine in blocked:
+                continue
+            if entry.engine in served and nbytes + entry.nbytes > self._max_bytes:
+                blocked.add(entry.engine)
+            else:
+                entry.is_admitted = self.has_admitted = True
+                nbytes += entry.nbytes
+                served.add(entry.engine)

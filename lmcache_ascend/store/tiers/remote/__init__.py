@@ -1,0 +1,14 @@
+"""The remote tier, and a connection for each kind of server.
+
+tier.py                  the tier, which makes its connection and replaces one that has failed
+connection.py            what a connection is; keys.py says where its objects are
+tls.py                   why a handshake failed
+valkey.py, mooncake.py   through the server's own client
+s3.py                    the same; s3_client.py sends its requests
+files.py                 folders that hosts share
+adapter.py               through any of LMCache's L2 adapters
+"""
+
+from lmcache_ascend.store.tiers.remote.tier import RemoteTier
+
+__all__ = ["RemoteTier"]

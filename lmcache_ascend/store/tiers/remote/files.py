@@ -1,0 +1,82 @@
+"""A connection to folders that hosts share, with a file for each object and no limit.
+
+LMCache's `fs` adapter takes one folder, reports errors as misses, and gives all writers of an
+object the same temporary file.
+"""
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from lmcache_ascend.store.tiers import format
+from lmcache_ascend.store.tiers.base import Item, ReadResult
+from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection
+from lmcache_ascend.store.tiers.remote.keys import file_name
+
+
+class FilesConnection(Connection):
+    def __init__(self, folders: Sequence[str], temporary_subfolder: str | None = None) -> None:
+        """An object's name chooses its folder, so all hosts must list them in the same order."""
+        self._folders = [Path(folder) for folder in folders]
+        self._temporary_subfolder = temporary_subfolder or "."
+
+    def check(self) -> None:
+        for folder in self._folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            _exists(folder / file_name(CANARY.name))
+
+    def has(self, names: Sequence[bytes]) -> list[bool]:
+        return [_exists(self._path(name)) for name in names]
+
+    def get(self, items: Sequence[Item]) -> list[ReadResult]:
+        return [_read(self._path(item.name), item) for item in items]
+
+    def put(self, items: Sequence[Item]) -> None:
+        for item in items:
+            path = self._path(item.name)
+            partial = path.parent / self._temporary_subfolder / f"{uuid.uuid4().hex}.tmp"
+            partial.parent.mkdir(exist_ok=True)
+            try:
+                with partial.open("xb") as file:
+                    file.write(item.data)
+                    file.write(format.trailer(item))
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def delete(self, names: Sequence[bytes]) -> None:
+        for name in names:
+            self._path(name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """No file stays open between calls."""
+
+    def _path(self, name: bytes) -> Path:
+        return self._folders[int.from_bytes(name[-4:], "big") % len(self._folders)] / file_name(
+            name
+        )
+
+
+def _exists(path: Path) -> bool:
+    """Unlike `Path.exists`, raises for every error but the file's absence."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _read(path: Path, item: Item) -> ReadResult:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        return ReadResult.MISSING
+    with file:
+        size = max(0, os.fstat(file.fileno()).st_size - format.trailer_bytes(item.name))
+        is_filled = size == len(item.data) and file.readinto(item.data) == size
+        checksum = xxhash.xxh3_64_intdigest(item.data) if is_filled else None
+        file.seek(size)
+        return format.check(item, size, checksum, file.read())

@@ -1,0 +1,167 @@
+"""A remote tier: one connection, which is replaced only when it can no longer read."""
+
+import contextlib
+import gc
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+
+from lmcache_ascend.config import hide_secrets
+from lmcache_ascend.config.remote_url import Spec
+from lmcache_ascend.core.labels import Medium
+from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Tier, TierCapabilities, Use
+from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, require_client
+from lmcache_ascend.store.tiers.remote.files import FilesConnection
+
+
+class RemoteTier(Tier):
+    def __init__(self, server: Spec, seconds: float) -> None:
+        """`server` has the form of LMCache's adapter specs. A call gives up after `seconds`."""
+        self.capabilities = _capabilities(server)
+        self._server, self._seconds = server, seconds
+        self._connection: Connection | None = None
+        self._has_tried = threading.Event()
+        self._failure = "not connected"
+
+    def open(self) -> None:
+        try:
+            if not self._is_connected():
+                self._connection = self._connect()
+        except Exception as error:
+            self._failure = str(error)
+            # Its frames hold a half-built client, whose threads end only when that is freed.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect(1)
+            raise
+        finally:
+            self._has_tried.set()
+
+    def open_for_writes(self) -> None:
+        with contextlib.suppress(NoRoom):
+            self._connected().put([CANARY])
+
+    def has(self, names: Sequence[bytes]) -> list[bool]:
+        return self._connected().has(names) if names else []
+
+    def touch(self, uses: Sequence[Use]) -> list[bool]:
+        return self._connected().touch([use.name for use in uses]) if uses else []
+
+    def read(self, items: Sequence[Item]) -> list[ReadResult]:
+        return self._connected().get(items) if items else []
+
+    def write(self, items: Sequence[Item]) -> None:
+        """Sends only what the server lacks, since other hosts save the same prefixes."""
+        present = self.touch([Use(item.name, item.used_at) for item in items])
+        if lacking := [index for index, is_there in enumerate(present) if not is_there]:
+            try:
+                self._connected().put([items[index] for index in lacking])
+            except NoRoom as no_room:
+                raise NoRoom(lacking[no_room.written]) from None
+
+    def delete(self, names: Sequence[bytes]) -> None:
+        if names:
+            self._connected().delete(names)
+
+    def explain(self, error: BaseException) -> str:
+        text = " ".join(str(error).split()) or type(error).__name__
+        return hide_secrets(text, self._server)[:500]
+
+    def close(self) -> None:
+        if self._connection:
+            _close_in_background(self._connection).join(1.0)
+
+    def _is_connected(self) -> bool:
+        """Drops a connection that cannot read. Raises if that leaves no time to make another."""
+        if (connection := self._connection) is None:
+            return False
+        started_at = time.monotonic()
+        try:
+            connection.check()
+        except Exception as error:
+            self._connection, self._failure = None, str(error)
+            _close_in_background(connection)
+            if time.monotonic() - started_at > self._seconds / 2:
+                raise
+        return self._connection is not None
+
+    def _connect(self) -> Connection:
+        connection = _make_connection(self._server, self._seconds)
+        try:
+            connection.check()
+        except Exception:
+            _close_in_background(connection)
+            raise
+        return connection
+
+    def _connected(self) -> Connection:
+        self._has_tried.wait(self._seconds)
+        if connection := self._connection:
+            return connection
+        raise ConnectionError(self._failure)
+
+
+def _capabilities(server: Spec) -> TierCapabilities:
+    max_reads, batch_bytes = 8, 16 << 20
+    if server.get("type") == "s3":  # each request waits long, so many must run at once
+        batch_bytes = 32 << 20
+    elif server.get("type") == "valkey":  # the client holds the GIL while it copies a whole batch
+        workers, batch_bytes = server.get("num_workers"), 8 << 20
+        max_reads = workers if isinstance(workers, int) and workers > 0 else max_reads
+    return TierCapabilities(
+        Medium.REMOTE,
+        can_delete=True,
+        is_shared=True,
+        max_reads=max_reads,
+        max_writes=min(4, max_reads),
+        batch_bytes=batch_bytes,
+    )
+
+
+def _make_connection(server: Spec, seconds: float) -> Connection:
+    """LMCache's adapter serves where there is no direct connection, or where it has work to do."""
+    if server.get("type") == "resp":
+        raise ValueError('the resp adapter loses writes and never reconnects: use "valkey"')
+    if server.get("serde"):
+        raise ValueError("serde is not supported, since a hit must give back the bytes saved")
+    direct = _make_direct_connection(server, seconds)
+    if direct and not (server.get("eviction") or server["type"] in ("fs", "fs_native")):
+        return direct
+    from lmcache_ascend.store.tiers.remote.adapter import AdapterConnection
+
+    return AdapterConnection(server, seconds, witness=direct)
+
+
+def _make_direct_connection(server: Spec, seconds: float) -> Connection | None:
+    match server:
+        case {"type": "valkey"}:
+            require_client("glide_sync", "valkey-glide-sync")
+            from lmcache_ascend.store.tiers.remote.valkey import ValkeyConnection
+
+            return ValkeyConnection(server, seconds)
+        case {"type": "s3"}:
+            require_client("awscrt", "awscrt")
+            from lmcache_ascend.store.tiers.remote.s3 import S3Connection
+
+            return S3Connection(server, seconds)
+        case {"type": "mooncake"}:
+            from lmcache_ascend.store.tiers.remote.mooncake import MooncakeConnection
+
+            return MooncakeConnection(server, seconds)
+        case {"type": "files", "base_path": str(paths)}:
+            return FilesConnection(paths.split(","), server.get("relative_tmp_dir"))
+        case {"type": "fs" | "fs_native", "base_path": str(path)} if path:
+            return FilesConnection([path])
+    return None
+
+
+def _close_in_background(connection: Connection) -> threading.Thread:
+    """On a thread of its own, since closing waits for a server that may be frozen."""
+
+    def close() -> None:
+        with contextlib.suppress(Exception):
+            connection.close()
+
+    thread = threading.Thread(target=close, name="remote-close", daemon=True)
+    thread.start()
+    return thread
