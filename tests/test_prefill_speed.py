@@ -21,11 +21,15 @@ def test_steps_in_flight_do_not_change_the_speed(in_flight, count):
     assert measured([PREFILL] * count, in_flight) == pytest.approx(0.1)
 
 
+def test_the_speed_follows_the_engine():
+    assert measured([PREFILL] * 50 + [({"a": 1500}, 0.3)] * 10) == pytest.approx(0.2)
+
+
 def test_decoding_says_nothing_of_prefill():
     assert measured([DECODE] * 20) == 0
     assert measured([PREFILL, *[DECODE] * 100]) == pytest.approx(0.1)
 
 
 def test_a_compilation_and_short_prompts_are_outweighed():
-    steps = [({"a": 2000}, 60.0), PREFILL, PREFILL, *[({"b": 100}, 0.04)] * 8]
+    steps = [({"a": 2000}, 60.0), PREFILL, PREFILL, *[({"b": 100}, 0.04)] * 100]
     assert measured(steps) == pytest.approx(0.1)

@@ -103,7 +103,7 @@ class Leases:
         for (engine, _), lease in list(self._leases.items()):
             lease.holders.discard(session)
             if engine is session.engine and not lease.holders:
-                self._end(lease)
+                self._end(lease, is_used=False)
         self.resume()
 
     def deadlines(self) -> list[float]:
@@ -153,12 +153,12 @@ class Leases:
             reply = msgspec.structs.replace(reply, is_exclusive=True)
         self._outbox.send(requester, reply)
 
-    def _end(self, lease: _Lease) -> None:
+    def _end(self, lease: _Lease, is_used: bool = True) -> None:
         lookup, lower = lease.lookup, self._context.lower
         del self._leases[lease.requester.engine, lookup.request.lease]
         self._deadlines.pop(lease, None)
         lease.steps.close()
-        if lookup.leased and lower.runners:
+        if is_used and lookup.leased and lower.runners:
             origin = lookup.request.origin
             lower.writer.write(lookup.leased, lookup.required.all, lease.requester, origin)
         lookup.close()

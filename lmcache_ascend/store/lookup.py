@@ -108,14 +108,22 @@ class PrefixLookup:
             self._match.scan()
 
     def _try_lower_tiers(self, start: float) -> Waits:
-        """An expected prefix is looked for again and again, until `tier_seconds` are over."""
+        """An expected prefix is looked for again and again, until `tier_seconds` are over.
+
+        Unless that time is fixed, it begins anew whenever more of the prefix has come.
+        """
         context, match, pause = self._context, self._match, _FIRST_RETRY_SECONDS
-        deadline = start + self.request.tier_seconds
+        deadline, progress = start + self.request.tier_seconds, (match.known, match.hits)
         if context.lower.readable:
             self._fetch = Fetch(context.lower, match, self._requester, start)
         while True:
             if self._fetch and not match.is_complete:
                 yield from self._fetch.run()
+                if self._fetch.miss_reason is MissReason.TIER_TOO_SLOW:
+                    return
+            if self.request.chunk_seconds is not None and (match.known, match.hits) > progress:
+                deadline = context.clock() + self.request.tier_seconds
+                progress = match.known, match.hits
             if match.is_complete or not self.request.expected or context.clock() >= deadline:
                 return
             retry_time = min(context.clock() + pause, deadline)

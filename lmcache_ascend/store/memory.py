@@ -108,23 +108,11 @@ class MemoryTier:
         if unwanted:
             self.allocator.free(unwanted)
 
-    def reserve(self, wanted: Sequence[AbsentObject]) -> list[StoredObject]:
-        """Makes room for these objects in their order, and returns those that fit.
+    def reserve(self, wanted: Sequence[AbsentObject], granted: list[StoredObject]) -> Steps[None]:
+        """Makes room for these objects in their order, and adds those that fit to `granted`.
 
-        The caller must `publish` or `abandon` each before it unpins the node. Making room may copy
-        as many bytes as are wanted, so a caller that wants many should use `reserve_in_steps`.
-        """
-        granted: list[StoredObject] = []
-        for _ in self.reserve_in_steps(wanted, granted):
-            pass
-        return granted
-
-    def reserve_in_steps(
-        self, wanted: Sequence[AbsentObject], granted: list[StoredObject]
-    ) -> Steps[None]:
-        """As `reserve`, but adds to `granted` as it goes, and may be given up after any step.
-
-        An object that someone else has reserved meanwhile is left out.
+        The caller must `publish` or `abandon` each before it unpins the node, and may give up after
+        any step. An object that someone else has reserved meanwhile is left out.
         """
         for size, group in itertools.groupby(wanted, _size):
             run, done = list(group), 0

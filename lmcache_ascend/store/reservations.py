@@ -147,7 +147,7 @@ class Reservations:
         granted = reservation.granted
         if absent:
             admitted, refused = self._admit(absent)
-            yield from self._memory.reserve_in_steps(admitted, granted)
+            yield from self._memory.reserve(admitted, granted)
             for each in refused:
                 self._memory.misses.note_no_room(each.node, each.spec)
         for each in absent if len(granted) < len(absent) else ():

@@ -1,7 +1,7 @@
 """Lookups in flight. Each asks the store of every host, and ends by its deadline at the latest."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from lmcache_ascend.config import Settings
@@ -58,6 +58,7 @@ class Lookups:
         `is_async` says that it plans a step while the last one runs.
         """
         self.prefill_speed = PrefillSpeed(steps_in_flight=pipeline_stages + is_async)
+        self._waited_seconds = 0.0
         self._chunk_tokens = chunking.tokens
         self._links = links
         self._needs_resume_points = bool(chunking.tail_groups)
@@ -127,10 +128,17 @@ class Lookups:
     def wait(self, lease: int, seconds: float) -> News:
         """As `poll`, but first waits for this lookup, unless its reply needs a step to arrive."""
         if not self._links.are_relayed:
-            until = self._clock() + seconds
-            while lease in self._pending and (left := until - self._clock()) > 0:
+            start = self._clock()
+            while lease in self._pending and (left := start + seconds - self._clock()) > 0:
                 self._receive(min(left, _DEADLINE_CHECK_SECONDS))
+            self._waited_seconds += self._clock() - start
         return self._take_news()
+
+    def note_step(self, scheduled_tokens: Mapping[str, int], has_blocking_loads: bool) -> None:
+        """Call it as each step is planned. Time spent in `wait` is not taken for prefill."""
+        if self._links.have_lower_tiers:
+            now = self._clock() - self._waited_seconds
+            self.prefill_speed.add_step(scheduled_tokens, now, has_blocking_loads)
 
     def _last_step(self) -> int:
         return self._links.step + self._relay_steps if self._links.are_relayed else 0

@@ -25,26 +25,36 @@ class PrefillSpeed:
     def __init__(self, steps_in_flight: int) -> None:
         self._in_flight = steps_in_flight
         self._steps = deque([_Step(0.0, 0, False)] * (2 * steps_in_flight), 2 * steps_in_flight)
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self._samples: list[_Sample] = []  # oldest first
         self._token_seconds = 0.0
 
     def seconds_for(self, tokens: int) -> float:
         """0 until the engine has computed a prompt."""
         return tokens * self._token_seconds
 
-    def add_step(self, scheduled_tokens: Mapping[str, int], now: float) -> None:
-        """Call it as each step is planned, with or without tokens."""
+    def add_step(
+        self, scheduled_tokens: Mapping[str, int], now: float, has_loads: bool = False
+    ) -> None:
+        """Call it as each step is planned, even an empty one. `has_loads` means blocking ones."""
         counts = scheduled_tokens.values()
-        self._steps.append(_Step(now, sum(counts), max(counts, default=0) >= _MIN_PREFILL_TOKENS))
+        is_prefill = max(counts, default=0) >= _MIN_PREFILL_TOKENS and not has_loads
+        self._steps.append(_Step(now, sum(counts), is_prefill))
         ended = self._steps[self._in_flight - 1]
         if ended.is_prefill:
             # The steps that were in flight when it was planned have ended in the same time.
             tokens = sum(self._steps[index].tokens for index in range(self._in_flight))
-            self._samples.append(_Sample((now - ended.planned_at) / tokens, tokens))
-            self._token_seconds = _median_token(self._samples).token_seconds
+            self._add_sample(_Sample((now - ended.planned_at) / tokens, tokens))
+
+    def _add_sample(self, new: _Sample) -> None:
+        """A short step never replaces a much longer one, since it is mostly overhead."""
+        samples = self._samples
+        samples.append(new)
+        if len(samples) > _SAMPLES:
+            samples.remove(next(sample for sample in samples if sample.tokens <= 2 * new.tokens))
+        self._token_seconds = _median_token(samples).token_seconds
 
 
-def _median_token(samples: deque[_Sample]) -> _Sample:
+def _median_token(samples: list[_Sample]) -> _Sample:
     """A median, since a step may include a compilation, or a pause of the engine."""
     left = sum(sample.tokens for sample in samples) / 2
     for sample in sorted(samples):

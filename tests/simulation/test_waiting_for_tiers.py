@@ -1,10 +1,13 @@
 """How a real scheduler waits for a lower tier, with a model whose steps take simulated time."""
 
+import math
+
 import pytest
 
 from tests.simulation.scenario import LOOKUP_SECONDS, TIER_SECONDS, Scenario
 from tests.simulation.simulation import Simulation
 
+from lmcache_ascend.core.actions import StartLookup  # isort: skip
 from lmcache_ascend.testing.rig import engine  # isort: skip
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
@@ -76,6 +79,19 @@ def test_a_tier_that_is_slower_is_not(start):
     for tokens in simulation.prompts:
         assert serve(simulation, [tokens])[1] < 1.1 * TOKENS * TOKEN_SECONDS
     assert simulation.hosts[0].store.status().tiers[1].is_too_slow
+
+
+def test_time_that_a_scheduler_spends_waiting_is_not_taken_for_prefill(start):
+    simulation = start(3, async_scheduling=False)
+    lookups = simulation.rig.connector.scheduler._lookups
+    for lease in range(20):
+        lookups.note_step({"a": TOKENS}, has_blocking_loads=False)
+        simulation.clock.advance(TOKENS * TOKEN_SECONDS / 10)
+        keys = [bytes([lease]) * 32]
+        simulation.tiers[0].latency = 0.2
+        lookups.start(StartLookup(lease, 0, keys, False, [], False))
+        lookups.wait(lease, math.inf)
+    assert lookups.prefill_speed.seconds_for(1) == pytest.approx(TOKEN_SECONDS / 10)
 
 
 def test_a_time_that_the_operator_sets_stays_the_limit(start):

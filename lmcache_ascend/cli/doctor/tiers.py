@@ -18,7 +18,8 @@ _TIMEOUT_SECONDS = 60
 _CURES = {
     Medium.MEMORY: "Check the tier's options.",
     Medium.DISK: "Make LMCACHE_LOCAL_DISK a writable directory on a healthy disk with free space.",
-    Medium.REMOTE: "Check that the server is up and reachable, and its address and credentials.",
+    Medium.REMOTE: "Check that the server is up and reachable, and its address and credentials. "
+    "One that refuses only writes still gives its hits.",
 }
 
 

@@ -160,8 +160,7 @@ class ConnectorScheduler:
             return self.plan_with_caching_off()
         step, plan = read_step(scheduler_output), self._plan
         plan.runs_model = bool(step.scheduled_tokens)
-        if self.links.have_lower_tiers:
-            self._lookups.prefill_speed.add_step(step.scheduled_tokens, self._setup.runtime.clock())
+        self._lookups.note_step(step.scheduled_tokens, bool(plan.loads) and not self.loads_async)
         plan.reused_blocks = self._allocations.reused_blocks(step, self.tracker.local_tokens)
         plan.foreign_blocks = self._allocations.foreign_blocks(step, self.tracker.local_tokens)
         self._sync_tracker(step)

@@ -2,7 +2,7 @@
 
 The trailer comes last so that the bytes start on a page boundary, as they do in the pool.
 An object whose name begins with an owner has format 2. One with no owner has format 1, which the
-first release wrote. docs/store.md has both layouts.
+first release wrote. docs/tiers.md has both layouts.
 """
 
 import struct

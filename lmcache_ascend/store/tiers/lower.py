@@ -80,10 +80,12 @@ class LowerTiers:
         def end(runner: TierRunner) -> None:
             pending.remove(runner)
             if not pending:
+                self.writer.num_clears -= 1
                 then()
 
         if not pending:
-            then()
+            return then()
+        self.writer.num_clears += 1
         for backlog in self.writer.backlogs:
             if backlog.runner in pending:
                 backlog.drop()

@@ -4,7 +4,8 @@ What is fetched stays pinned until its request has run. Without the bound, a bur
 pool with the heads of all its prompts, and leave room for no whole one and for no save.
 """
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 
 from lmcache_ascend.store.engines import Engine
 from lmcache_ascend.store.tiers.runner import TierRunner
@@ -14,17 +15,19 @@ _POOL_SHARE = 0.5
 
 @dataclass(eq=False)
 class QueueEntry:
-    """A fetch's place in the queue, from its first plan to the end of its lease."""
+    """A fetch's place in the queue, from its lookup to the end of its lease.
+
+    It has that place before the tiers have answered, so that all hosts of an engine keep one order.
+    Until then it counts as if its whole prompt were stored.
+    """
 
     engine: Engine
     nbytes: int  # that its lease will pin
-    worth_seconds: float  # that the engine would take to compute what it reads
-    read_seconds: dict[TierRunner, float]  # expected. Empty once its reads have ended
+    worth_seconds: float  # that the engine would take to compute what is still to be read
     is_admitted: bool
-
-    @property
-    def total_read_seconds(self) -> float:
-        return sum(self.read_seconds.values())
+    read_seconds: dict[TierRunner, float] = field(
+        default_factory=dict
+    )  # expected, and still to come
 
 
 class PrefetchQueue:
@@ -37,14 +40,18 @@ class PrefetchQueue:
         return len(self._entries)
 
     def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
-        """Before a new entry's turn: the seconds of reading, and of its own engine's computing."""
+        """Before this entry's turn: the seconds of reading, and of its own engine's computing."""
         read_seconds = worth_seconds = 0.0
-        for other in self._entries:
+        for other in itertools.takewhile(lambda other: other is not entry, self._entries):
             is_own = other.engine is entry.engine
-            if other.read_seconds and (is_own or other.is_admitted):
+            if is_own or other.is_admitted:
                 read_seconds += sum(other.read_seconds.get(r, 0) for r in entry.read_seconds)
                 worth_seconds += other.worth_seconds if is_own else 0
         return read_seconds, worth_seconds
+
+    def resize(self, entry: QueueEntry, nbytes: int) -> None:
+        entry.nbytes = nbytes
+        self._admit()
 
     def join(self, entry: QueueEntry) -> None:
         self._entries[entry] = None

@@ -68,10 +68,9 @@ class TierRunner:
         self.is_down = False  # nothing is read either
         self.tasks: dict[Queue, dict[Task, None]] = {queue: {} for queue in Queue}
         self.speed = ReadSpeed(self.capabilities.max_reads)
-        # These three are for `status`.
+        # These two are for `status`.
         self.model_bytes: Counter[str] = Counter()  # written
         self.unwritten_objects = 0
-        self.is_too_slow = False
         self._context, self._clock = context, context.clock
         counts = {
             Queue.PROBE: self.capabilities.max_probes,
@@ -150,7 +149,7 @@ class TierRunner:
             can_clear=self.capabilities.can_clear,
             unwritten_objects=self.unwritten_objects,
             read_bytes_per_second=self.speed.latest,
-            is_too_slow=self.is_too_slow,
+            is_too_slow=self.speed.is_too_slow,
             is_readable=self.capabilities.can_read and not self.is_down,
         )
 

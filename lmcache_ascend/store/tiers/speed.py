@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _REMEMBERED_SECONDS = 2.0  # of reading
 # A tier that was too slow is not read, and so not measured. After this long it gets another trial.
 FRESH_SECONDS = 10.0
+_SIMILAR, _FORGETTING = 4, 0.99
 
 
 @dataclass
@@ -24,13 +25,17 @@ class _Sample:
 class ReadSpeed:
     def __init__(self, max_reads: int) -> None:
         self.latest: float | None = None  # bytes a second
+        self.is_behind = False  # a lookup has given up on the round of reads that is under way
+        self.is_too_slow = False  # for `status`
+        self._judged_bytes = 0.0
         self._max_reads = max_reads
         self._samples: dict[int, _Sample] = {}  # by size class
         self._round_start, self._round_reads, self._round_bytes = 0.0, 0, 0
 
     def start(self, now: float) -> None:
-        """An idle tier has been given a read."""
+        """Begins a round, as when an idle tier is given a read."""
         self._round_start, self._round_reads, self._round_bytes = now, 0, 0
+        self.is_behind = False
 
     def add(self, nbytes: int, fetch_bytes: int, now: float, is_idle: bool) -> None:
         """A read has ended. Reads that run together end together, so only whole rounds count."""
@@ -64,6 +69,12 @@ class ReadSpeed:
         if own.seconds_for(fetch_bytes) <= seconds:
             return True
         return False if now - own.taken_at < FRESH_SECONDS else None
+
+    def note_verdict(self, fetch_bytes: int, pays: bool) -> None:
+        """A fetch far smaller than recent ones says little of the tier, since latency bounds it."""
+        if _SIMILAR * fetch_bytes >= self._judged_bytes:
+            self.is_too_slow = not pays
+        self._judged_bytes = max(fetch_bytes, _FORGETTING * self._judged_bytes)
 
 
 def _size_class(nbytes: int) -> int:

@@ -58,6 +58,7 @@ class TierWriter:
     ) -> None:
         self.backlogs = [Backlog(runner, memory, counts) for runner in runners]
         self._memory, self._clock = memory, clock
+        self.num_clears = 0  # under way. They would not delete what is taken meanwhile
         self._is_stopped = False
         self._prefixes: TTLCache[Hashable, _Prefix] = TTLCache(
             _MAX_PREFIXES, _PREFIX_SECONDS, clock
@@ -123,7 +124,7 @@ class TierWriter:
     def _send(
         self, objects: list[StoredObject], stripes: list[Stripe], prefix: _Prefix, session: Session
     ) -> None:
-        for stripe in stripes if not self._is_stopped else ():
+        for stripe in stripes if not (self._is_stopped or self.num_clears) else ():
             readable = [backlog for backlog in stripe if not backlog.runner.is_down]
             bits = sum(backlog.runner.bit for backlog in readable or stripe)
             if not (lacking := [stored for stored in objects if not stored.tier_bits & bits]):

@@ -149,6 +149,54 @@ def test_engines_that_together_outrun_the_tier_compute_instead_of_queueing(world
     assert [rank.expect(LookupReply).end_chunk for rank in ranks[:2]] == [128, 128]
 
 
+def test_fetches_keep_the_order_of_their_lookups_whichever_is_located_first(world):
+    """Else two hosts of one engine could each hold the prompt that the other waits for."""
+    near, far = stored(world, LONG[1:2]), stored(world, LONG[:1], place="far", medium=Medium.REMOTE)
+    far.latency = 0.01
+    rank = world.store(near, far, pages=400).rank()
+    leases = [rank.ask(keys, **DEFAULTS) for keys in LONG[:2]]
+    for lease in leases:
+        found = rank.expect(LookupReply)
+        assert (found.lease, found.end_chunk) == (lease, 128)
+        rank.send(CancelLease(lease))
+
+
+def test_short_prompts_do_not_each_pay_for_a_trial(world):
+    prompts = [prompt(number, 8) for number in range(8)]
+    rank = world.store(at_speed(stored(world, prompts), 0.1)).rank()
+    shares = [first_token(world, rank, keys)[1] for keys in prompts]
+    assert shares[0] < 1.3 and shares[1:] == [1] * 7
+
+
+def test_a_distant_tier_that_pays_for_long_prompts_is_not_called_too_slow(world):
+    tier = stored(world, [LONG[0], LONG[1][:1]])
+    tier.latency = 0.06
+    store = world.store(tier, pages=1024)
+    rank = store.rank()
+    assert [rank.hit(keys, **DEFAULTS)[0] for keys in (LONG[0], LONG[1][:1])] == [128, 1]
+    assert rank.hit(LONG[2][:1], **DEFAULTS)[0] == 0
+    assert not store.settle().tiers[1].is_too_slow
+
+
+def test_a_decode_engine_waits_while_the_prefill_engine_s_saves_keep_coming(world):
+    tier = world.tier(medium=Medium.REMOTE, batch_bytes=PAGE)
+    tier.write_rate = 2 * PAGE / CHUNK_SECONDS
+    prefill, decode = world.store(tier, pages=1024), world.store(tier, pages=1024)
+    prefill.rank().save(LONG[0])
+    rank = decode.rank()
+    rank.ask(LONG[0], expected=True, **DEFAULTS)
+    while not (found := rank.take(LookupReply)):
+        prefill.advance(0.01), decode.advance(0.001)
+    assert found.end_chunk == 128 and world.clock.now > 3
+
+
+def test_a_decode_engine_does_not_wait_for_a_tier_that_is_too_slow(world):
+    store = world.store(at_speed(stored(world, LONG), 0.2), pages=1024)
+    rank = store.rank()
+    for keys in LONG[:2]:
+        assert first_token(world, rank, keys, expected=True)[1] < 1.1
+
+
 def test_a_slow_remote_does_not_cost_the_hit_on_a_fast_disk(world):
     disk = stored(world, [keys[:64] for keys in LONG])
     remote = at_speed(stored(world, LONG, place="remote", medium=Medium.REMOTE), 0.2)

@@ -196,6 +196,21 @@ def test_clear_waits_for_the_writes_under_way_and_drops_the_rest(world):
     assert (len(tier.objects), rank.hit(A)[0]) == (1, 0)
 
 
+def test_what_is_read_during_a_clear_is_not_written_back(world):
+    fast, slow = world.tier("fast", stripe="disks"), world.tier("slow", stripe="disks")
+    store = world.store(fast, slow)
+    rank = store.rank()
+    rank.save(A), rank.save(B)
+    store.settle()
+    slow.latency = 1.0
+    rank.send(Clear())
+    store.advance(0.5)
+    rank.save(A)  # as from the device's own cache
+    rank.expect(Status)
+    store.settle()
+    assert (fast.objects, slow.objects, rank.hit(A)[0]) == ({}, {}, 0)
+
+
 class TestSeveralDirectories:
     @pytest.fixture
     def disks(self, world):

@@ -31,7 +31,7 @@ class Fetch:
         self._patience = patience_for(match.request, start, lower.clock)
         self._sizes = Sizes.of(match.required, match.request.first_chunk + len(match.request.keys))
         self._entry: QueueEntry | None = None
-        self._queue_deadline = start
+        self._has_queued, self._queue_deadline = False, start
         self._ahead: ReadAhead | None = None
         self._media: dict[int, str] = {}  # by the chunk's index in its prompt
         self._limit = 0  # chunks that there may be room and time for
@@ -42,19 +42,20 @@ class Fetch:
         match, total = self._match, len(self._request.keys)
         room = max(0, self._lower.memory.allocator.size - self._sizes.point)
         self._limit = min(total, room // max(1, self._sizes.chunk))
-        self.miss_reason, self._is_late = None, False
+        self.miss_reason, self._is_late, self._has_queued = None, False, False
+        entry = self._entry = self._entry or self._join_queue()
         locator = Locator(self._lower, match, self._patience)
         nbytes = self._sizes.of_hit(total - match.known)
         for runner in self._lower.readable:  # a tier that cannot pay is not even asked
-            if self._patience.pays(runner, nbytes, total - match.hits) is False:
+            pays = self._patience.pays(runner, nbytes, total - match.hits)
+            if pays is False or (runner.speed.is_behind and self._request.chunk_seconds):
                 locator.leave_out(runner, MissReason.TIER_TOO_SLOW)
-        while match.hits < self._limit and (yield from self._lengthen(locator)):
+        while match.hits < self._limit and (yield from self._lengthen(locator, entry)):
             pass
         match.scan()
+        entry.worth_seconds, entry.read_seconds = 0, {}
         if not self._media:
             self.close()
-        elif self._entry:
-            self._entry.read_seconds = {}
         if self.miss_reason is None and max(self.known, match.hits) == self._limit < total:
             self.miss_reason = MissReason.NO_ROOM
         self.miss_reason = self.miss_reason or locator.miss_reason
@@ -73,7 +74,7 @@ class Fetch:
             self._entry = None
             self._lower.prefetch.leave(entry)
 
-    def _lengthen(self, locator: Locator) -> Generator[float, None, bool]:
+    def _lengthen(self, locator: Locator, entry: QueueEntry) -> Generator[float, None, bool]:
         """Makes a plan and follows it. Returns whether another plan might get further."""
         match = self._match
         reach = yield from locator.locate(self._limit)
@@ -84,8 +85,9 @@ class Fetch:
         if too_slow := [runner for runner in plan.nbytes if self._pays(runner, plan) is False]:
             locator.leave_out(too_slow[0], MissReason.TIER_TOO_SLOW)
             return True
-        if self._entry is None:
-            return (yield from self._join_queue(plan))
+        if not self._has_queued:
+            self._has_queued = True
+            return (yield from self._await_admission(entry, plan))
         match.scan(plan.end)  # chunks past the last resume point would only take room
         ahead = self._ahead = ReadAhead(self._lower, match, plan, self._requester.model)
         try:
@@ -103,27 +105,32 @@ class Fetch:
 
     def _pays(self, runner: TierRunner, plan: ReadPlan) -> bool | None:
         if runner not in plan.nbytes:  # it is reading these objects for another lookup
-            return not runner.is_too_slow
+            return not runner.speed.is_too_slow
         return self._patience.pays(runner, plan.nbytes[runner], plan.chunks[runner])
 
-    def _join_queue(self, plan: ReadPlan) -> Generator[float, None, bool]:
-        """Returns whether the fetch has been admitted. Memory may have changed by then."""
-        match, queue = self._match, self._lower.prefetch
+    def _join_queue(self) -> QueueEntry:
         entry = QueueEntry(
             self._requester.engine,
-            self._sizes.of_hit(plan.end),
-            self._patience.worth(plan.end - match.hits),
-            {runner: runner.speed.seconds_for(n, n) for runner, n in plan.nbytes.items()},
+            self._sizes.of_hit(self._limit),
+            self._patience.worth(self._limit - self._match.hits),
             # While a scheduler waits for this lookup, none of its leases can end.
             is_admitted=not self._request.can_defer,
         )
+        self._lower.prefetch.join(entry)
+        return entry
+
+    def _await_admission(self, entry: QueueEntry, plan: ReadPlan) -> Generator[float, None, bool]:
+        """Returns whether the fetch has been admitted. Memory may have changed by then."""
+        match, queue = self._match, self._lower.prefetch
+        entry.worth_seconds = self._patience.worth(plan.end - match.hits)
+        entry.read_seconds = {r: r.speed.seconds_for(n, n) for r, n in plan.nbytes.items()}
+        queue.resize(entry, self._sizes.of_hit(plan.end))
         reads_ahead, worth_ahead = queue.ahead_of(entry)
-        if reads_ahead > worth_ahead + max(0, entry.worth_seconds - entry.total_read_seconds):
+        spare_seconds = max(0, entry.worth_seconds - sum(entry.read_seconds.values()))
+        if reads_ahead > worth_ahead + spare_seconds:
             self.miss_reason = MissReason.DEADLINE  # other engines keep the tier too busy to pay
             return False
-        self._entry = entry
         self._queue_deadline = self._patience.queue_deadline(reads_ahead + worth_ahead)
-        queue.join(entry)
         if not entry.is_admitted:
             match.release()  # or the heads of the waiting prompts could fill the pool
             while not entry.is_admitted and self._clock() < self._queue_deadline:
@@ -158,7 +165,9 @@ class Fetch:
                 patience.note_arrival(arrived)
             deadline = patience.read_deadline(pays, ahead.round_seconds(runner))
             if self._clock() >= deadline:
-                runner.is_too_slow |= not pays
+                runner.speed.is_behind = self._request.chunk_seconds is not None
+                if not pays:
+                    runner.speed.note_verdict(plan.nbytes[runner], pays=False)
                 self.miss_reason = (
                     MissReason.TIER_TOO_SLOW if pays is False else MissReason.DEADLINE
                 )

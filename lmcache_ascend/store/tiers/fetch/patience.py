@@ -15,6 +15,7 @@ _FIXED_SHARE = 0.1
 _FREE_SECONDS = 0.05
 # Of the time to compute: how far a tier whose speed is in doubt may fall behind.
 _TRIAL_SHARE, _MIN_TRIAL_SECONDS, _MIN_PROBE_SECONDS = 0.07, 0.1, 0.25
+_MIN_STALL_SECONDS = 0.5
 
 
 class Patience:
@@ -57,7 +58,8 @@ class Patience:
 class PacedPatience(Patience):
     """Waits while the chunks arrive faster than the engine would compute them.
 
-    A tier that is known to pay may fall behind by `tier_seconds`, and any other by a trial's share.
+    A tier that is known to pay may fall behind by the time to compute, up to `tier_seconds`.
+    Any other may do so by a trial's share of that time.
     """
 
     def __init__(self, request: Lookup, start: float, clock: Callable[[], float]) -> None:
@@ -73,7 +75,7 @@ class PacedPatience(Patience):
     def pays(self, runner: TierRunner, nbytes: int, chunks: int) -> bool | None:
         pays = runner.speed.is_within(nbytes, self.worth(chunks), self._clock())
         if pays is False or (pays and self._is_measured and self.worth(chunks) > _FREE_SECONDS):
-            runner.is_too_slow = not pays
+            runner.speed.note_verdict(nbytes, pays)
         return pays
 
     def probe_deadline(self, runner: TierRunner, asked_at: float, is_optional: bool) -> float:
@@ -87,6 +89,7 @@ class PacedPatience(Patience):
 
     def start_reading(self, chunks: int, needs_last_point: bool) -> None:
         self._trial_seconds = self._trial_of(chunks, _MIN_TRIAL_SECONDS)
+        self._stall_seconds = min(self._seconds, max(_MIN_STALL_SECONDS, self.worth(chunks)))
         self._computed_at = self._clock()  # when the engine would have had what has arrived
 
     def note_arrival(self, chunks: int) -> None:
@@ -94,7 +97,9 @@ class PacedPatience(Patience):
         self._computed_at = min(self._clock(), self._computed_at + chunks * self._chunk_seconds)
 
     def read_deadline(self, pays: bool | None, round_seconds: float) -> float:
-        return self._computed_at + (self._seconds + round_seconds if pays else self._trial_seconds)
+        return self._computed_at + (
+            self._stall_seconds + round_seconds if pays else self._trial_seconds
+        )
 
     def _trial_of(self, chunks: int, least: float) -> float:
         if not self._is_measured:

@@ -10,6 +10,7 @@ from collections import deque
 
 from lmcache_ascend.store.match import Match
 from lmcache_ascend.store.objects import AbsentObject, Node, ObjectSpec, StoredObject
+from lmcache_ascend.store.slices import SLICE_WORK
 from lmcache_ascend.store.tiers.fetch.read_plan import PlannedNode, ReadPlan
 from lmcache_ascend.store.tiers.items import BATCH_OBJECTS
 from lmcache_ascend.store.tiers.lower import LowerTiers
@@ -30,6 +31,7 @@ class ReadAhead:
         self._plan, self._model = plan, model
         self._not_begun = deque(plan.nodes)
         self._begun: deque[tuple[PlannedNode, Node]] = deque()
+        self._work = 0
         self._point: Node | None = None  # the last resume point to arrive
 
     @property
@@ -107,8 +109,9 @@ class ReadAhead:
         self._point = node
 
     def _start_reads(self, is_urgent: bool) -> None:
-        self.lacks_room = False
-        while self._not_begun and not self.lacks_room:
+        """Stops after a slice of work in making room. The reads so far bring the next tick."""
+        self.lacks_room, self._work = False, 0
+        while self._not_begun and not self.lacks_room and self._work < SLICE_WORK:
             if (runner := self.next_runner) is None:
                 self._begin_node()
                 continue
@@ -138,7 +141,8 @@ class ReadAhead:
         node = memory.pin_or_add(planned.node_id, previous_key, self._model, owner)
         specs = self._specs(planned) if planned.source else []
         absent = [AbsentObject(node, spec) for spec in specs if not node.find(spec)]
-        granted = memory.reserve(absent)
+        granted: list[StoredObject] = []
+        self._work += sum(memory.reserve(absent, granted))
         if len(granted) < len(absent):
             memory.abandon(granted)
             memory.unpin([node])
