@@ -106,7 +106,7 @@ def findings(status: Status) -> Iterator[str]:
             yield f"Engine {engine.engine} does not cache: {engine.problem}"
     for tier in status.tiers:
         if tier.problem and tier.is_readable:
-            yield f"The {tier.name} tier is out of use for writes, but gives its hits: {tier.problem}"
+            yield f"The {tier.name} tier is out of use for writes, but still read: {tier.problem}"
         elif tier.problem:
             yield f"The {tier.name} tier is out of use: {tier.problem}"
         if tier.is_too_slow:

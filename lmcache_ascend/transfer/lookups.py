@@ -28,7 +28,7 @@ _RELAY_STEPS = 3  # for a message's way there and back, plus one for each pipeli
 _SECOND_ROUND_STEPS = 4
 _BLOCKING_TIER_SHARE = 0.25  # of `lookup_timeout`: for lower tiers, while the whole engine waits
 _DEADLINE_CHECK_SECONDS = 0.05
-_NOT_FINAL = MissReason.NO_ROOM, MissReason.DEADLINE
+_NOT_FINAL = MissReason.NO_ROOM, MissReason.DEADLINE, MissReason.TIER_TOO_SLOW
 _FASTEST_FIRST: list[str] = list(Medium)
 
 

@@ -33,7 +33,7 @@ def test_an_unwritable_disk(local, tmp_path):
     store = local(local_disk=str(tmp_path / "file"), max_local_disk_size=1.0)
     store.rank()
     assert first_finding(store).startswith(
-        f"The disk tier is out of use for writes, but gives its hits: {tmp_path}/file"
+        f"The disk tier is out of use for writes, but still read: {tmp_path}/file"
     )
 
 

@@ -40,13 +40,18 @@ class PrefetchQueue:
         return len(self._entries)
 
     def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
-        """Before this entry's turn: the seconds of reading, and of its own engine's computing."""
+        """Before this entry's turn: the seconds of reading, and of its own engine's computing.
+
+        The engine's own reads count for no more than they spare it, since each is given up then.
+        """
         read_seconds = worth_seconds = 0.0
         for other in itertools.takewhile(lambda other: other is not entry, self._entries):
-            is_own = other.engine is entry.engine
-            if is_own or other.is_admitted:
-                read_seconds += sum(other.read_seconds.get(r, 0) for r in entry.read_seconds)
-                worth_seconds += other.worth_seconds if is_own else 0
+            seconds = sum(other.read_seconds.get(runner, 0) for runner in entry.read_seconds)
+            if other.engine is entry.engine:
+                read_seconds += min(seconds, other.worth_seconds)
+                worth_seconds += other.worth_seconds
+            elif other.is_admitted:
+                read_seconds += seconds
         return read_seconds, worth_seconds
 
     def resize(self, entry: QueueEntry, nbytes: int) -> None:

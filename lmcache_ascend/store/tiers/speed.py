@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _REMEMBERED_SECONDS = 2.0  # of reading
 # A tier that was too slow is not read, and so not measured. After this long it gets another trial.
 FRESH_SECONDS = 10.0
+_PROOF_ROUNDS, _PROOF_SECONDS = 4, 1.0  # of reading, whichever comes first
 _SIMILAR, _FORGETTING = 4, 0.99
 
 
@@ -17,6 +18,8 @@ class _Sample:
     nbytes: float = 0.0
     seconds: float = 0.0
     taken_at: float = 0.0
+    rounds: int = 0
+    last_rate: float = 0.0  # of the last round alone
 
     def seconds_for(self, nbytes: int) -> float:
         return nbytes * self.seconds / self.nbytes
@@ -47,10 +50,13 @@ class ReadSpeed:
             old = self._samples.get(_size_class(fetch_bytes), _Sample())
             is_fresh = now - old.taken_at < FRESH_SECONDS and old.seconds
             weight = min(1.0, _REMEMBERED_SECONDS / old.seconds) if is_fresh else 0.0
+            seconds = now - self._round_start
             new = self._samples[_size_class(fetch_bytes)] = _Sample(
-                weight * old.nbytes + self._round_bytes,
-                weight * old.seconds + now - self._round_start,
-                now,
+                nbytes=weight * old.nbytes + self._round_bytes,
+                seconds=weight * old.seconds + seconds,
+                taken_at=now,
+                rounds=old.rounds + 1 if is_fresh else 1,
+                last_rate=self._round_bytes / seconds,
             )
             self.latest = new.nbytes / new.seconds
         self.start(now)
@@ -68,7 +74,10 @@ class ReadSpeed:
             return any(sample.seconds_for(fetch_bytes) <= seconds for sample in smaller) or None
         if own.seconds_for(fetch_bytes) <= seconds:
             return True
-        return False if now - own.taken_at < FRESH_SECONDS else None
+        # A verdict turns away every fetch in the queue, so one slow round must not give it.
+        is_proven = own.rounds >= _PROOF_ROUNDS or own.seconds >= _PROOF_SECONDS
+        is_still_slow = own.last_rate * seconds < fetch_bytes
+        return False if is_proven and is_still_slow and now - own.taken_at < FRESH_SECONDS else None
 
     def note_verdict(self, fetch_bytes: int, pays: bool) -> None:
         """A fetch far smaller than recent ones says little of the tier, since latency bounds it."""

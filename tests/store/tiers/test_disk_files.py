@@ -168,6 +168,20 @@ def test_a_large_file_outside_the_page_cache(tmp_path, monkeypatch, misalignment
     assert (into == data) == (flipped is None)
 
 
+def test_a_direct_read_does_not_leave_the_file_looking_cached(tmp_path, monkeypatch):
+    disk, big = opened(tmp_path), Item(item(0).name, memoryview(mmap.mmap(-1, 5 << 20)))
+    disk.write([big])
+    with open(disk.path(big.name), "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    answers, ask = [], files.linux.read_would_wait
+    monkeypatch.setattr(
+        files.linux, "read_would_wait", lambda *a: answers.append(ask(*a)) or answers[-1]
+    )
+    assert [disk.read([big]) for _ in range(3)] == [[INTACT]] * 3
+    assert answers == answers[:1] * 3
+
+
 def test_a_later_release_s_compressed_file_is_a_miss_and_not_damage(tmp_path):
     disk, wanted = opened(tmp_path), item(0)
     disk.write([wanted])

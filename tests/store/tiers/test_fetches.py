@@ -72,6 +72,18 @@ def test_a_burst_six_times_the_pool_is_restored_whole_and_in_order(world, shard,
     )
 
 
+@pytest.mark.parametrize("at", [0.01, 0.3])
+def test_a_hiccup_of_the_tier_costs_a_burst_only_the_fetches_under_way(world, at):
+    prompts = [prompt(number, 2) for number in range(200)]
+    tier = at_speed(stored(world, prompts), 3)
+    rank = world.store(tier, pages=1024).rank()
+    world.clock.after(at + 0.001, lambda: setattr(tier, "is_hung", True))
+    world.clock.after(at + 0.6, lambda: setattr(tier, "is_hung", False))
+    for keys in prompts:
+        rank.ask(keys, **DEFAULTS)
+    assert sum(rank.expect(LookupReply).end_chunk == 2 for _ in prompts) >= 190
+
+
 def test_a_fetch_that_finds_no_room_in_time_says_so_and_has_read_nothing(world):
     tier = stored(world, LONG)
     rank = world.store(tier, pages=200).rank()

@@ -143,7 +143,8 @@ def _read_past_the_page_cache(fd: int, into: memoryview, checksum: xxhash.xxh3_6
     The disk then writes to the pool itself, which spares the CPU a copy and the kernel its pages.
     """
     start, end = 0, len(into) - len(into) % BLOCK_BYTES
-    if end < PIECE_BYTES or not linux.read_would_wait(fd, end - 1):
+    # The head is what Linux drops first of a file, and reading the trailer does not bring it back.
+    if end < PIECE_BYTES or not linux.read_would_wait(fd, 0):
         return 0
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     try:
@@ -156,4 +157,6 @@ def _read_past_the_page_cache(fd: int, into: memoryview, checksum: xxhash.xxh3_6
                 start += count
     finally:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    # The question above has cached the head, which would make the whole file seem cached next time.
+    os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)
     return start
