@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -35,6 +36,7 @@ class DiskTier(Tier):
         self._layout = Layout(directory)
         self._space = Space(self._layout, limit_bytes)
         self._full_disk = FullDisk(self._layout, self._space)
+        self._eviction_lock = threading.Lock()
         self._trial_bytes = files.BLOCK_BYTES
 
     @property
@@ -101,28 +103,34 @@ class DiskTier(Tier):
         return self._persist(lambda: self._add(item, file), file.size, file.used_at)
 
     def _persist(self, write: Callable[[], bool], size: int, used_at: int) -> bool:
-        """Calls `write`, and again if the disk was full or its file was deleted under it."""
-        has_evicted = False
-        for tries_left in reversed(range(_WRITE_TRIES)):
-            try:
-                has_room = write()
-            except OSError as error:
-                if error.errno in files.GONE and tries_left:
-                    continue
-                if error.errno not in files.FULL:
-                    raise
-                if has_evicted:
-                    self._full_disk.on_evicted_in_vain()
-                if not self._full_disk.can_help(size):
-                    self._trial_bytes = size  # or the disk would seem to recover
-                    raise
-                if not (has_evicted := self._full_disk.evict(size, used_at)):
-                    return False
-            else:
-                if has_room:
-                    self._full_disk.on_written()
-                return has_room
+        """Calls `write`, and evicts for it if the file system is full."""
+        with files.ignoring(files.FULL):
+            return self._attempt(write)
+        # One writer at a time, or each could take the room that another has just made.
+        with self._eviction_lock:
+            for evictions in range(_WRITE_TRIES):
+                try:
+                    return self._attempt(write)
+                except OSError as error:
+                    if error.errno not in files.FULL:
+                        raise
+                    if evictions:
+                        self._full_disk.on_evicted_in_vain()
+                    if not self._full_disk.can_help(size):
+                        self._trial_bytes = size  # or the disk would seem to recover
+                        raise
+                    if not self._full_disk.evict(size, used_at):
+                        break
         return False
+
+    def _attempt(self, write: Callable[[], bool]) -> bool:
+        """Calls `write`, and again if its file was deleted under it."""
+        for tries_left in reversed(range(_WRITE_TRIES)):
+            with files.ignoring(files.GONE if tries_left else ()):
+                if has_room := write():
+                    self._full_disk.on_written()
+                break
+        return has_room
 
     def _add(self, item: Item, file: File) -> bool:
         if not self._space.claim(file.size, file.used_at):
