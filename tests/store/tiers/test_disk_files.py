@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 
 from lmcache_ascend.store.tiers import Item, NoRoom, ReadResult, Use, format
 from lmcache_ascend.store.tiers.disk import DiskTier, files, full, layout, space
+from lmcache_ascend.testing.remotes import skip_outside_ci
 
 V1, V2 = "lmcache-ascend-v1", "lmcache-ascend-v1/v2"
 OWNER = b"m" * 8 + b"t" * 16
@@ -687,7 +688,7 @@ def test_a_real_file_system_that_is_smaller_than_the_limit(tmp_path):
     mount = 'mount -t tmpfs -o size=8m small "$0" && exec "$@"'
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("this host allows no private mounts")
+        skip_outside_ci("this host allows no private mounts")
     code = f"import {__name__} as tests; tests.fill_a_small_file_system({str(tmp_path)!r})"
     result = subprocess.run(
         [*private, sys.executable, "-c", code], cwd=Path(__file__).parents[3], capture_output=True
