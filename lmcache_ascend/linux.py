@@ -4,8 +4,8 @@ conda-forge builds Python against old headers, so `os`, `fcntl` and `mmap` have 
 however new the host is. The numbers are the same on x86-64 and on Arm.
 """
 
+import contextlib
 import ctypes
-import errno
 import fcntl
 import mmap
 import os
@@ -18,7 +18,6 @@ MFD_HUGE_2MB = 21 << 26
 _MFD_CLOEXEC = 1
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
-_RWF_NOWAIT = 8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -37,11 +36,19 @@ def seal_size(fd: int) -> None:
 
 
 def read_would_wait(fd: int, offset: int) -> bool:
-    """Whether this byte must come from the disk. False where the file system cannot tell."""
-    byte = ctypes.c_char()
-    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-    count = _libc.preadv2(fd, iovec, 1, ctypes.c_int64(offset), _RWF_NOWAIT)
-    return count < 0 and ctypes.get_errno() == errno.EAGAIN
+    """Whether this byte must come from the disk. False where the file system cannot tell.
+
+    It asks `mincore`, since a read with RWF_NOWAIT would bring the byte into the page cache.
+    """
+    start, is_cached = offset - offset % mmap.ALLOCATIONGRANULARITY, ctypes.c_ubyte(1)
+    with (
+        contextlib.suppress(OSError, ValueError),  # the second if the file has become shorter
+        mmap.mmap(fd, 1, access=mmap.ACCESS_COPY, offset=start) as page,
+    ):
+        _libc.mincore(
+            ctypes.c_void_p(address_of(page)), ctypes.c_size_t(1), ctypes.byref(is_cached)
+        )
+    return not is_cached.value & 1
 
 
 def address_of(mapping: mmap.mmap) -> int:

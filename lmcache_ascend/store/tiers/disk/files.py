@@ -157,6 +157,4 @@ def _read_past_the_page_cache(fd: int, into: memoryview, checksum: xxhash.xxh3_6
                 start += count
     finally:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)
-    # The question above has cached the head, which would make the whole file seem cached next time.
-    os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)
     return start
