@@ -9,4 +9,6 @@ A load or a save goes through three modules:
 The others support those: planes.py describes a cache's memory, pool.py maps the host pool,
 batches.py splits copies to fit a staging buffer, probe.py chooses the route and copier at start-up,
 torch_copier.py stands in for the kernel, acl.py calls Ascend's runtime, and build.py compiles.
+
+mover.py uses the same copiers to put blocks into another order on the device, for LMCache's objects.
 """

@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Callable, Collection
 from ctypes import c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
 from lmcache_ascend.npu import acl, build
 from lmcache_ascend.npu.batches import MAX_BLOCK_IDS, MAX_RANGES, Batch
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Transfer
+from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Work
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
 
@@ -89,9 +90,9 @@ class KernelCopier:
             for index, stream in enumerate(streams)
         }
         self._host_tables = _PinnedTables(words * _WORD_BYTES)
-        self._plane_words: dict[GroupPlanes, array[int]] = {}
+        self._plane_words: WeakKeyDictionary[GroupPlanes, array[int]] = WeakKeyDictionary()
 
-    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Transfer) -> None:
+    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Work) -> None:
         """Queues the upload of the batch's table and the launch that reads it."""
         base = 0 if batch.is_direct else stream.staging_address
         table = array("Q")
@@ -143,7 +144,7 @@ class _Page:
         memory = (ctypes.c_char * nbytes).from_address(self.address)
         self.words = memoryview(memory).cast("B").cast("Q")
         self.used = 0
-        self.transfers: set[Transfer] = set()
+        self.transfers: set[Work] = set()
 
 
 class _PinnedTables:
@@ -154,7 +155,7 @@ class _PinnedTables:
         self._page_bytes = 1 << (max_table_bytes - 1).bit_length()
         self._pages = deque(_Page(self._page_bytes) for _ in range(_INITIAL_PAGES))
 
-    def add(self, table: "array[int]", transfer: Transfer) -> int:
+    def add(self, table: "array[int]", transfer: Work) -> int:
         """Returns the address of a pinned copy, which stays intact until the transfer has ended."""
         nbytes = len(table) * _WORD_BYTES
         if self._pages[-1].used + nbytes > self._page_bytes:

@@ -200,12 +200,12 @@ class _Prober:
             for _ in range(passes):
                 save_gbps = self._timed_copy(self._saves, pool, self._sources, path)
             saved = np.frombuffer(mmap.mmap(fd, nbytes), np.uint8)
-            _compare(saved, self._packed.ravel(), "saved", path.copier)
+            compare(saved, self._packed.ravel(), "saved", path.copier)
             for _ in range(passes):
                 load_gbps = self._timed_copy(self._loads, pool, self._targets, path)
         expected = self._pattern.copy()
         expected[self._targets, : self._group.block_bytes] = self._packed
-        _compare(self._cache.cpu().numpy(), expected, "loaded", path.copier)
+        compare(self._cache.cpu().numpy(), expected, "loaded", path.copier)
         return Trial(path.route, path.copier, None, save_gbps, load_gbps)
 
     def _timed_copy(
@@ -225,7 +225,8 @@ class _Prober:
         return transfer.nbytes / (time.perf_counter() - started) / 1e9
 
 
-def _compare(found: np.ndarray, expected: np.ndarray, verb: str, copier: CopierKind) -> None:
+def compare(found: np.ndarray, expected: np.ndarray, verb: str, copier: CopierKind) -> None:
+    """Raises an error that names the likely cause, if a trial's bytes are wrong."""
     if not np.array_equal(found, expected):
         problem = f"the bytes {verb} are wrong"
         if copier is CopierKind.KERNEL:

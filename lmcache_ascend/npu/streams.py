@@ -58,12 +58,22 @@ class CopierKind(StrEnum):
     TORCH = "torch"
 
 
+class Work(Protocol):
+    """What a copier must know of the transfer that a batch belongs to."""
+
+    direction: Direction
+
+    @property
+    def ended(self) -> bool:
+        """Whether the device has run all of its batches."""
+
+
 class Copier(Protocol):
     """Gathers scattered blocks into packed bytes for a save, and scatters them for a load."""
 
     kind: CopierKind
 
-    def enqueue(self, stream: "CopyStream", batch: Batch, transfer: "Transfer") -> None:
+    def enqueue(self, stream: "CopyStream", batch: Batch, transfer: Work) -> None:
         """Queues the gather or scatter of one of the transfer's batches, and does not wait."""
 
 
@@ -113,11 +123,12 @@ class CopyStream:
     waiting. The host is not in that order, so the bounce buffer serves one batch at a time.
     """
 
-    def __init__(self, device: torch.device, buffer_bytes: int) -> None:
+    def __init__(self, device: torch.device, buffer_bytes: int, bounces: bool = True) -> None:
         self._torch_stream = torch.npu.Stream(device)
         self.staging = torch.empty(buffer_bytes, dtype=torch.uint8, device=device)
         self.staging_address: int = self.staging.data_ptr()
-        self._bounce = torch.empty(buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        bounce_bytes = buffer_bytes if bounces else 1
+        self._bounce = torch.empty(bounce_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.bounce_address: int = self._bounce.data_ptr()
         self.bounce_in_use = False
         self._handle: int | None = None

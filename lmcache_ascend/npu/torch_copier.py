@@ -8,13 +8,14 @@ them. A plane that has no such view is copied row by row.
 
 import math
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from lmcache_ascend.npu.batches import Batch, BlockRange
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
-from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Transfer
+from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Work
 
 _WORD = torch.int32.itemsize
 _MAX_UNITS_PER_ROW = 64
@@ -65,9 +66,9 @@ class TorchCopier:
     kind = CopierKind.TORCH
 
     def __init__(self) -> None:
-        self._planes: dict[GroupPlanes, list[_PlaneBytes]] = {}
+        self._planes: WeakKeyDictionary[GroupPlanes, list[_PlaneBytes]] = WeakKeyDictionary()
 
-    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Transfer) -> None:
+    def enqueue(self, stream: CopyStream, batch: Batch, transfer: Work) -> None:
         with stream.torch_operators():
             for blocks in batch.ranges:
                 packed = stream.staging[blocks.packed : blocks.packed + blocks.nbytes]
