@@ -12,31 +12,40 @@ from lmcache_ascend.config.sources import ENVIRONMENT, LAUNCH_LINE, Entry
 from lmcache_ascend.config.values import is_true
 from lmcache_ascend.core.labels import Role
 
+_ENGINE = 'LMCache\'s engine has this: set "kv_connector" to "LMCacheAscendEngineConnector"'
+
 # Advice, and the keys of LMCache or the community plugin that get it. The first match counts.
 _UNSUPPORTED = {
     "Whole chunks are loaded and saved in the background instead": "use_layerwise",
     "CacheBlend is not supported; prefixes are cached": "enable_blending blend_*",
-    "To share between hosts, set remote_url": (
+    f"{_ENGINE}. Or, to share between hosts, set remote_url": (
         "enable_p2p p2p_* transfer_channel use_host_staging os_staging_bytes"
     ),
     "For prefill/decode, set kv_role and share a remote_url": (
         "enable_pd enable_xpyd enable_nixl pd_* nixl_*"
     ),
-    "Use `lmcache-ascend status` and `clear`, and vLLM's /metrics": (
+    f"{_ENGINE}. Or use `lmcache-ascend status` and `clear`, and vLLM's /metrics": (
         "enable_controller controller_* instance_id worker_* lmcache_worker_* lmcache_instance_id "
         "distributed_url lookup_url internal_api_server_* run_script_api_enabled "
         "script_allowed_imports enable_chunk_statistics chunk_statistics_* hit_miss_ratio"
     ),
     "KV is stored as it is, never compressed": "remote_serde",
     "Use local_disk, an LMCache adapter in l2_adapters, or a class of your own in tiers": (
-        "gds_* use_gds weka_path cufile_buffer_size maru_* storage_plugins remote_storage_plugins "
-        "external_backends audit_actual_remote_url"
+        "gds_* use_gds weka_path cufile_buffer_size"
     ),
+    f"{_ENGINE}. Or use an LMCache adapter in l2_adapters, or a class of your own in tiers": (
+        "maru_* storage_plugins remote_storage_plugins external_backends audit_actual_remote_url"
+    ),
+    _ENGINE: (
+        "store_location retrieve_locations runtime_plugin_locations plugin_locations "
+        "remote_config_url app_id"
+    ),
+    'To use an `lmcache server`, set "kv_connector" to "LMCacheMPConnector". This connector\'s '
+    "engines share the host's own store": "mp mp.* mp_* mq_timeout server_url",
     "Engines share this host's own store; `lmcache-ascend store` runs it apart from them": (
-        "mp.* mp_* mq_timeout server_url external_lookup_client lookup_server_worker_ids "
-        "enable_scheduler_bypass_lookup offload_rpc_port rpc_port"
+        "external_lookup_client lookup_server_worker_ids enable_scheduler_bypass_lookup "
+        "offload_rpc_port rpc_port"
     ),
-    "Every tier is written and read": "store_location retrieve_locations",
     f"Set eviction_policy to one of {', '.join(POLICIES.built_in)}": "cache_policy eviction_policy",
     "Set lookup_timeout and tier_timeout, in seconds": "lookup_timeout_ms blocking_timeout_secs",
     "Only whole chunks are saved; a smaller chunk_size saves more of a prompt": (
@@ -55,8 +64,7 @@ _UNSUPPORTED = {
     ),
     "Set VLLM_LOGGING_LEVEL": "log_level",
     "There is no such feature": (
-        "runtime_plugin_locations plugin_locations remote_config_url app_id ec_* "
-        "enable_hidden_state_cache max_hidden_state_cpu_size hidden_state*"
+        "ec_* enable_hidden_state_cache max_hidden_state_cpu_size hidden_state*"
     ),
 }
 # Values that ask for what happens anyway.

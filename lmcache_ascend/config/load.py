@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -45,6 +45,13 @@ def load_settings(
     except ValueError as error:
         raise SettingsError(f"{error}.") from None
     return settings
+
+
+def pick_settings(names: Collection[str], extra_config: Mapping[str, Any]) -> Settings:
+    """Reads only these settings, where LMCache reads the others. Raises SettingsError."""
+    entries = (entry for entry in sources.read(extra_config, os.environ) if entry.name in names)
+    given: dict[str, Any] = {entry.name: _parse(entry) for entry in entries if not _is_blank(entry)}
+    return Settings(**given)
 
 
 def _is_anothers_policy(entry: Entry) -> bool:

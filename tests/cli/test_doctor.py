@@ -8,7 +8,7 @@ import pytest
 
 from lmcache_ascend import testing
 from lmcache_ascend.cli import doctor
-from lmcache_ascend.cli.doctor import findings, host, model, packages, probes
+from lmcache_ascend.cli.doctor import findings, host, lmcache_stack, model, packages, probes
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.config import Settings
 
@@ -123,6 +123,8 @@ def test_settings_that_cannot_work_fail(without_probes, monkeypatch, capsys, var
 
 OURS = {"kv_connector": "LMCacheAscendConnectorV1Dynamic", "kv_role": "kv_producer"}
 OTHER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}
+ENGINE = OURS | {"kv_connector": "LMCacheAscendEngineConnector"}
+SERVER = OURS | {"kv_connector": "LMCacheMPConnector"}
 
 
 def multi(*children, role="kv_producer"):
@@ -135,6 +137,12 @@ def multi(*children, role="kv_producer"):
     [
         (OURS, "info", "info"),
         (multi(OTHER, OURS), "info", "info"),
+        (OURS | {"kv_connector": "LMCacheAscendConnector"}, "info", "info"),
+        (OURS | {"kv_connector": "LMCacheConnectorV1"}, "info", "info"),
+        (multi(OTHER, ENGINE), "info", "info"),
+        (SERVER, "info", "info"),
+        (ENGINE | {"kv_connector_module_path": "lmcache"}, "problem", "info"),
+        (SERVER | {"kv_connector_module_path": "my.connector"}, "problem", "info"),
         (OTHER | {"kv_role": "kv_bothh"}, "problem", "problem"),
         (OURS | {"kv_role": ["kv_both"]}, "info", "problem"),
         ({"kv_connector": OURS["kv_connector"]}, "info", "problem"),
@@ -151,6 +159,50 @@ def test_the_connectors_name_and_role_are_checked(without_probes, capsys, line, 
     levels = {row["name"]: row["level"] for row in json.loads(capsys.readouterr().out)["findings"]}
     assert (levels["kv_connector"], levels["kv_role"]) == (name, role)
     assert status == ("problem" in (name, role))
+
+
+@pytest.mark.parametrize(
+    ("line", "has_store"),
+    [(OURS, True), (ENGINE, False), (multi(SERVER), False), (multi(ENGINE, OURS), True)],
+)
+def test_lmcaches_settings_are_ignored_only_by_the_host_store(
+    without_probes, monkeypatch, capsys, line, has_store
+):
+    monkeypatch.setenv("LMCACHE_ENABLE_CONTROLLER", "true")
+    assert doctor.main(["--kv-transfer-config", json.dumps(line)]) == 0
+    output = capsys.readouterr().out
+    assert ("Ignoring" in output, "\nStore\n" in output) == (has_store, has_store)
+
+
+@pytest.mark.slow
+def test_a_stock_connector_that_does_not_fit_vllm_gets_the_line_to_use():
+    (found,) = lmcache_stack.check(SERVER | {"kv_role": "kv_both"})
+    assert found.level == "problem" and "get_kv_cache_spec_kind" in found.detail
+    assert found.cure.endswith(f"--kv-transfer-config '{json.dumps(OURS)}'")
+
+
+@pytest.mark.slow
+@pytest.mark.fake_npu
+@pytest.mark.parametrize(
+    ("key", "levels"),
+    [
+        ("local_cpu", ["info", "info"]),
+        ("use_layerwise", ["info", "info", "warning"]),
+        ("enable_blending", ["info", "problem"]),
+    ],
+)
+def test_lmcaches_engine_is_imported_and_reads_its_settings(key, levels):
+    line = ENGINE | {"kv_connector_extra_config": {f"lmcache.{key}": True}}
+    assert [found.level for found in lmcache_stack.check(multi(OTHER, line))] == levels
+
+
+@pytest.mark.slow
+def test_every_package_that_lmcaches_engine_lacks_is_named(shadow):
+    # A None in sys.modules makes Python take the module for absent.
+    shadow("sitecustomize.py", "import sys\nsys.modules.update(aiofile=None, numba=None)")
+    options = Options(device=0, timeout_seconds=600, transfer_config=ENGINE)
+    found = by_name(probes.run("engine", Settings(), options))["LMCache's engine"]
+    assert found.level == "problem" and found.cure.endswith("pip install aiofile numba")
 
 
 @pytest.fixture

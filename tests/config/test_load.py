@@ -177,6 +177,25 @@ def test_a_community_plugin_file_works_with_a_line_for_each_lost_feature(from_fi
     assert "lm:// is not supported. Use valkey://" in server
 
 
+@pytest.mark.parametrize(
+    ("launch", "connector"),
+    [
+        ({"lmcache.enable_controller": True}, "LMCacheAscendEngineConnector"),
+        ({"lmcache.enable_p2p": True}, "LMCacheAscendEngineConnector"),
+        ({"lmcache.internal_api_server_enabled": True}, "LMCacheAscendEngineConnector"),
+        ({"lmcache.storage_plugins": ["mine"]}, "LMCacheAscendEngineConnector"),
+        ({"lmcache.runtime_plugin_locations": ["/x"]}, "LMCacheAscendEngineConnector"),
+        ({"lmcache.mp.port": 5555}, "LMCacheMPConnector"),
+        ({"lmcache": {"mp": {"port": 5555}}}, "LMCacheMPConnector"),
+        ({"lmcache.enable_blending": True}, None),
+        ({"lmcache.use_layerwise": True}, None),
+    ],
+)
+def test_a_setting_of_lmcaches_engine_or_server_names_the_connector_that_has_it(launch, connector):
+    (note,) = load_settings(launch, {}).notes
+    assert re.findall(r'"kv_connector" to "(\w+)"', note) == ([connector] if connector else [])
+
+
 @pytest.mark.parametrize(("role", "kv_role"), [("sender", "producer"), ("receiver", "consumer")])
 def test_enable_pd_stops_start_up_with_the_line_to_use(from_file, role, kv_role):
     content = f"enable_pd: True\npd_role: {role}"

@@ -16,6 +16,7 @@ from lmcache_ascend.cli.doctor.findings import (
 )
 from lmcache_ascend.cli.doctor.options import Options, TransferConfig
 from lmcache_ascend.config import Settings, SettingsError, load_settings
+from lmcache_ascend.config.load import pick_settings
 
 _PREFIXES = {Level.INFO: "", Level.WARNING: "WARNING: ", Level.PROBLEM: "PROBLEM: "}
 
@@ -28,8 +29,7 @@ def main(argv: Sequence[str]) -> int:
     transfer: TransferConfig = {}
     try:
         transfer = launch_line.parse(given.kv_transfer_config)
-        settings = load_settings(launch_line.extra_config(transfer))
-        on_settings = _check_settings(settings)
+        settings, on_settings = _read_settings(transfer)
     except SettingsError as error:
         settings, cure = Settings(), "Correct it. The checks below use the defaults."
         on_settings = iter([problem("settings", str(error), cure)])
@@ -50,6 +50,8 @@ def main(argv: Sequence[str]) -> int:
         "Store": probes.run("store", settings, options),
         "CANN's log": host.logged_errors(),
     }
+    if not launch_line.uses_host_store(transfer):
+        del sections["Memory"], sections["Store"]
     return 0 if _report(sections, settings, given.json) else 1
 
 
@@ -106,6 +108,17 @@ def _parser() -> argparse.ArgumentParser:
         help="with --model, further options of the engine, such as --pipeline-parallel-size 2",
     )
     return parser
+
+
+def _read_settings(transfer: TransferConfig) -> tuple[Settings, Iterator[Finding]]:
+    """The settings for the other checks, and the findings on them. Raises SettingsError."""
+    extra_config = launch_line.extra_config(transfer)
+    if launch_line.uses_host_store(transfer):
+        settings = load_settings(extra_config)
+        return settings, _check_settings(settings)
+    # `extra_config` is read for its secrets, which the report must hide.
+    settings = pick_settings(("copier", "prefill_only", "extra_config"), extra_config)
+    return settings, iter([info("settings", "LMCache reads them, and no host store is used")])
 
 
 def _check_settings(settings: Settings) -> Iterator[Finding]:

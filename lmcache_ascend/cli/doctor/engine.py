@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lmcache_ascend.cli.doctor import model
+from lmcache_ascend.cli.doctor import lmcache_stack, model
 from lmcache_ascend.cli.doctor.findings import Finding, describe, info, problem, warning
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.cli.doctor.packages import NO_ENGINE
@@ -23,6 +23,7 @@ def check(settings: Settings, options: Options) -> Iterator[Finding]:
     yield info("connector", f"{lmcache_ascend_connector_v1.__name__} imports")
     if "kv_connector" in options.transfer_config:
         yield from model.check_transfer_config(options.transfer_config)
+        yield from lmcache_stack.check(options.transfer_config)
     release = releases.installed_release()
     if not release.calls_worker_hooks:
         cure = f"Launch with --worker-cls {releases.WORKER_0_9_2}. The log says if more is needed."

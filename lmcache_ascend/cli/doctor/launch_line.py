@@ -1,4 +1,4 @@
-"""Checks that --kv-transfer-config names this connector, in a role that vLLM knows."""
+"""Checks that --kv-transfer-config names a connector that we serve, in a role that vLLM knows."""
 
 import json
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from lmcache_ascend.cli.doctor.findings import Finding, info, problem, warning
 from lmcache_ascend.cli.doctor.options import TransferConfig
 from lmcache_ascend.config import SettingsError
 from lmcache_ascend.core.labels import Role
-from lmcache_ascend.integration.vllm import plugin
+from lmcache_ascend.integration.vllm import names
 
-_NAME_CURE = f'Set "kv_connector" to "{plugin.NAME}".'
+_NAME_CURE = f'Set "kv_connector" to "{names.NAME}".'
 
 
 def parse(text: str | None) -> TransferConfig:
@@ -27,6 +27,12 @@ def parse(text: str | None) -> TransferConfig:
 def extra_config(config: TransferConfig) -> dict[str, object]:
     """Our connector's settings, also where it is a MultiConnector's child."""
     return dict((_ours(config) or config).get("kv_connector_extra_config") or {})
+
+
+def uses_host_store(config: TransferConfig) -> bool:
+    """False if LMCache's own engine or server holds the cache, and so reads the settings."""
+    name = (_ours(config) or config).get("kv_connector")
+    return name not in (names.ENGINE_NAME, *names.STOCK_NAMES)
 
 
 def check(config: TransferConfig) -> Iterator[Finding]:
@@ -47,23 +53,26 @@ def _children(config: TransferConfig) -> list[TransferConfig]:
 
 
 def _ours(config: TransferConfig) -> TransferConfig | None:
-    named = [c for c in _children(config) if c.get("kv_connector", "").startswith("LMCacheAscend")]
-    return named[0] if named else None
+    """The child that is the default connector, or else the first that has LMCache in its name."""
+    named = [c for c in _children(config) if c.get("kv_connector", "").startswith("LMCache")]
+    return min(
+        named, key=lambda c: names.CLASSES.get(c["kv_connector"]) != names.NAME, default=None
+    )
 
 
 def _check_name(config: TransferConfig) -> Iterator[Finding]:
+    """Leaves it to the probe of vLLM whether a stock name, or an alias with a path, can work."""
     name, module = config["kv_connector"], config.get("kv_connector_module_path")
+    is_class_name = name in (names.NAME, names.ENGINE_NAME)
     if name == "MultiConnector":
         yield problem("kv_connector", "none of MultiConnector's children is ours", _NAME_CURE)
-    elif name not in (plugin.NAME, plugin.SHORT_NAME):
+    elif name not in (*names.CLASSES, *names.STOCK_NAMES):
         yield problem("kv_connector", f"{name!r} is not this connector", _NAME_CURE)
-    elif module not in (None, plugin.MODULE):
-        cure = f'Set "kv_connector_module_path" to "{plugin.MODULE}", or leave it out.'
+    elif names.users_module(config) or (is_class_name and module not in (None, names.MODULE)):
+        cure = 'Leave "kv_connector_module_path" out.'
         yield problem("kv_connector", f"{module!r} is not this connector's module", cure)
-    elif name == plugin.SHORT_NAME and module is not None:
-        yield problem("kv_connector", f"its module has no class called {name}", _NAME_CURE)
-    elif name == plugin.SHORT_NAME and plugin.platform_claims_short_name():
-        yield problem("kv_connector", f"this vllm-ascend gives {name} to another", _NAME_CURE)
+    elif name in names.STOCK_ENGINE_NAMES:
+        yield info("kv_connector", f"{name}, which on an NPU stands for {names.ENGINE_NAME}")
     else:
         yield info("kv_connector", name)
 

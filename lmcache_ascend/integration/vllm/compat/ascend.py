@@ -1,8 +1,6 @@
 """What differs between releases of vllm-ascend itself. Importing this does not import vLLM."""
 
 import importlib.metadata
-import importlib.util
-from pathlib import Path
 
 
 def since(minor: int) -> range:
@@ -28,19 +26,3 @@ def platform_release() -> str | None:
         return importlib.metadata.version("vllm-ascend").partition("+")[0]
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def registers_connector(name: str) -> bool:
-    """Whether vllm-ascend registers a KV connector of this name.
-
-    The answer comes from its source, since its plugin may not have run yet.
-    """
-    package = importlib.util.find_spec("vllm_ascend")
-    folders = (package.submodule_search_locations or []) if package else []
-    sources = [
-        Path(folder, registry, "__init__.py")
-        for folder in folders
-        for registry in ("distributed", "distributed/kv_transfer")
-    ]
-    quoted = f'"{name}"'.encode()
-    return any(quoted in source.read_bytes() for source in sources if source.is_file())
