@@ -142,3 +142,12 @@ def test_a_device_without_an_index_is_the_current_one(npu):
     with torch.npu.device(1), torch.device("npu"):
         made = [torch.tensor(1.0), torch.ones(1), torch.ones(1, device="cpu").to("npu")]
     assert {str(tensor.device) for tensor in made} == {"npu:1"}
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda x: x % 2, lambda x: x % x.add(2), lambda x: x & 1, lambda x: x.clone().fmod_(3)],
+)
+def test_an_operator_takes_a_number_in_place_of_a_tensor(npu, compute):
+    values = torch.arange(7, dtype=torch.int32)
+    torch.testing.assert_close(compute(values.to(npu.device)).cpu(), compute(values))

@@ -1,5 +1,6 @@
 """Calls the emulated ACL runtime as torch_npu would, and keeps each thread's current device."""
 
+import ctypes
 import threading
 from typing import Any
 
@@ -36,6 +37,13 @@ def call(device: int, function: str, *args: Any) -> None:
         check(function, *args)
     finally:
         set_device(_thread.device)
+
+
+def host_register(address: int, nbytes: int, kind: int) -> tuple[int, int]:
+    """`acl.rt.host_register`, which returns the mapped address and a status."""
+    mapped = ctypes.c_void_p()
+    status = runtime.lib.aclrtHostRegister(address, nbytes, kind, mapped)
+    return mapped.value or 0, status
 
 
 def device_count() -> int:

@@ -20,6 +20,16 @@ _VIEWS = (
     "set_.source_Tensor",
 )
 _TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
+# torch hands us a number in place of a tensor, as in `x % 2`, but these take it back only through
+# another of their overloads.
+_TAKE_NUMBERS = frozenset(
+    name + in_place
+    for name in (
+        *("remainder", "fmod", "copysign", "xlogy", "bitwise_and", "bitwise_or", "bitwise_xor"),
+        *("bitwise_left_shift", "bitwise_right_shift"),
+    )
+    for in_place in ("", "_")
+)
 _PRODUCTS = ("mm", "addmm", "bmm")
 # Operators with these tags cannot be queued. A random one must read the generator's state now, and
 # an in-place view changes a shape that the caller sees at once.
@@ -69,6 +79,8 @@ def _run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, host_indices, output = _describe(op)
     call = Call(name, args, kwargs, host_indices)
+    if name in _TAKE_NUMBERS:
+        op = op.overloadpacket
     if output is not None:
         written = args[0] if output == "self" else kwargs[output]
         if written.numel():  # an empty `out` is there to be resized
@@ -107,7 +119,7 @@ def _allocate(template: Tensor, device: torch.device) -> Tensor:
     index = acl.device_index(device)
     if index >= acl.device_count():
         raise RuntimeError(f"Invalid device {device}: there are {acl.device_count()} NPUs")
-    return memory.move_to_device(memory.poisoned(template), index)
+    return memory.move_to_device(memory.poisoned(template, memory.OWN_PAGES_BYTES), index)
 
 
 def _empty(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:

@@ -16,6 +16,7 @@ from lmcache_ascend.testing.fake import (
     loopback,
     npu,
     pinning,
+    shared_memory,
     sleep,
     startup,
 )
@@ -36,6 +37,7 @@ def install() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
     aten.install()
     pinning.install()
+    shared_memory.install()
     hccl.install()
     loopback.install()
     interpreter.install()
@@ -90,7 +92,12 @@ def _fill_torch_npu() -> None:
 
 
 def _add_vendor_packages() -> None:
-    add_module("acl.rt", memcpy=sleep.memcpy)
+    add_module(
+        "acl.rt",
+        memcpy=sleep.memcpy,
+        host_register=acl.host_register,
+        host_unregister=acl.runtime.lib.aclrtHostUnregister,
+    )
     add_module(
         "fla_npu.ops.ascendc",
         causal_conv1d_fn=gated_delta.causal_conv1d_fn,

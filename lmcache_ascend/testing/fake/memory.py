@@ -20,8 +20,11 @@ from lmcache_ascend.testing.fake import acl
 POISON = 0xFF
 PINNED = -1  # in place of a device index
 CPU = torch.device("cpu")
+# A device allocation of this size has pages of its own, so it can be shared between processes.
+OWN_PAGES_BYTES = 64 << 10
 
 _POISON_TILE_BYTES = 16 << 20
+_TILED_BYTES = 4 * _POISON_TILE_BYTES
 _MAP_FIXED = 0x10
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _DLPACK_DEVICE_OFFSET = 8  # in a DLTensor, after the data pointer
@@ -36,6 +39,7 @@ _DLDevice = ctypes.c_int32 * 2
 
 _lock = threading.RLock()
 _live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+_pages: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 allocated_bytes: Counter[int] = Counter()
 peak_bytes: Counter[int] = Counter()
 
@@ -64,10 +68,15 @@ def host_view(tensor: Tensor) -> Tensor:
     return _relabel(tensor.detach(), _DLPACK_CPU, 0)
 
 
+def device_view(tensor: Tensor, index: int) -> Tensor:
+    """A device tensor over a CPU tensor's memory, which the runtime must know already."""
+    return _relabel(tensor, _DLPACK_EXTENSION, index)
+
+
 def move_to_device(tensor: Tensor, index: int) -> Tensor:
     """Turns a new CPU tensor into a device tensor. The CPU tensor must not be used again."""
     _declare(tensor.untyped_storage(), index)
-    return _relabel(tensor, _DLPACK_EXTENSION, index)
+    return device_view(tensor, index)
 
 
 def pin(tensor: Tensor) -> Tensor:
@@ -101,10 +110,10 @@ def _declare(storage: torch.UntypedStorage, index: int) -> None:
         thread.observer(storage, index)
 
 
-def poisoned(tensor: Tensor) -> Tensor:
+def poisoned(tensor: Tensor, own_pages_from_bytes: int = _TILED_BYTES) -> Tensor:
     """Takes an uninitialised CPU tensor, and returns one like it that holds poison."""
     storage = tensor.untyped_storage()
-    if storage.nbytes() < 4 * _POISON_TILE_BYTES:
+    if storage.nbytes() < own_pages_from_bytes:
         ctypes.memset(storage.data_ptr(), POISON, storage.nbytes())
         return tensor
     storage = torch.frombuffer(_map_poison(storage.nbytes()), dtype=torch.uint8).untyped_storage()
@@ -112,21 +121,36 @@ def poisoned(tensor: Tensor) -> Tensor:
     return tensor.set_(storage, 0, tensor.shape, tensor.stride())
 
 
+def pages_of(address: int) -> mmap.mmap | None:
+    """The pages of the allocation that starts here, if it has pages of its own."""
+    return _pages.get(address)
+
+
+def map_over(address: int, nbytes: int, descriptor: int, flags: int) -> None:
+    """Replaces the pages at this address by the start of a file."""
+    mapped = _libc.mmap(
+        ctypes.c_void_p(address),
+        ctypes.c_size_t(nbytes),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        flags | _MAP_FIXED,
+        descriptor,
+        ctypes.c_long(0),
+    )
+    if mapped == -1:
+        raise RuntimeError(f"NPU out of memory: {os.strerror(ctypes.get_errno())}")
+
+
 def _map_poison(nbytes: int) -> mmap.mmap:
-    """Copy-on-write mappings of one tile, so a large buffer costs nothing until it is written."""
+    """A large buffer is copy-on-write mappings of one tile, so it costs nothing until written."""
     region = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ | mmap.PROT_WRITE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    start = linux.address_of(region)
+    _pages[start] = region
+    if nbytes < _TILED_BYTES:
+        ctypes.memset(start, POISON, nbytes)
+        return region
     for offset in range(0, nbytes, _POISON_TILE_BYTES):
-        mapped = _libc.mmap(
-            ctypes.c_void_p(start + offset),
-            ctypes.c_size_t(min(_POISON_TILE_BYTES, nbytes - offset)),
-            mmap.PROT_READ | mmap.PROT_WRITE,
-            mmap.MAP_PRIVATE | _MAP_FIXED,
-            _poison_tile(),
-            ctypes.c_long(0),
-        )
-        if mapped == -1:
-            raise RuntimeError(f"NPU out of memory: {os.strerror(ctypes.get_errno())}")
+        tile_bytes = min(_POISON_TILE_BYTES, nbytes - offset)
+        map_over(start + offset, tile_bytes, _poison_tile(), mmap.MAP_PRIVATE)
     return region
 
 

@@ -127,5 +127,5 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-# Freed memory is never cached, and random numbers come from the CPU's generator.
-empty_cache = manual_seed = manual_seed_all = set_compile_mode = _do_nothing
+# Nothing needs starting, freed memory is never cached, and random numbers are the CPU's.
+init = empty_cache = manual_seed = manual_seed_all = set_compile_mode = _do_nothing

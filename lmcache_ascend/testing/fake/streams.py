@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from lmcache_ascend.testing import emulator
-from lmcache_ascend.testing.fake import acl
+from lmcache_ascend.testing.fake import acl, shared_events
 
 Work = Callable[[], object]
 
@@ -168,7 +168,14 @@ class Stream:
 
 
 class Event:
-    def __init__(self, *device: Any, enable_timing: bool = False, **unused: object) -> None:
+    def __init__(
+        self,
+        *device: Any,
+        enable_timing: bool = False,
+        interprocess: bool = False,
+        **unused: object,
+    ) -> None:
+        self._recordings = shared_events.Recordings() if interprocess else None
         self._stream: Stream | None = None
         self._handle = 0
         self._reached_at: list[float] | None = [0.0] if enable_timing else None
@@ -180,17 +187,30 @@ class Event:
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
         index = stream.device_index
-        if self._stream is None:
+        if self._stream is not None and self._stream.device_index != index:
+            raise RuntimeError("Event device does not match recording stream's device")
+        # Another process may still wait for an earlier recording, so each has its own ACL event.
+        if self._stream is None or self._recordings is not None:
             with _lock:
                 spare = stream._device.spare_events
                 create = partial(_create, index, "aclrtCreateEventExWithFlag", _EVENT_FLAGS)
                 self._handle = spare.pop() if spare else create()
-        elif self._stream.device_index != index:
-            raise RuntimeError("Event device does not match recording stream's device")
         self._stream = stream
         if (reached_at := self._reached_at) is not None:
             stream.enqueue(lambda: reached_at.__setitem__(0, time.perf_counter()))
         stream.submit("aclrtRecordEvent", self._handle)
+        if self._recordings is not None:
+            stream._device.flush()
+            self._recordings.made.append((index, self._handle))
+
+    def ipc_handle(self) -> bytes:
+        if self._recordings is None:
+            raise RuntimeError("Only an event created with interprocess=True has an IPC handle")
+        return self._recordings.export()
+
+    @classmethod
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> "Event":
+        return _ImportedEvent(handle)
 
     def wait(self, stream: Stream | None = None) -> None:
         if self._stream is None:
@@ -226,6 +246,25 @@ class Event:
             self._stream._device.flush()
             acl.call(self._stream.device_index, function, self._handle, *args)
             _raise_failure(self._stream._handle)
+
+
+class _ImportedEvent(Event):
+    def __init__(self, handle: bytes) -> None:
+        super().__init__()
+        self._theirs = shared_events.Imported(handle)
+
+    def record(self, stream: Stream | None = None) -> None:
+        raise NotImplementedError("the fake NPU cannot record another process's event")
+
+    def wait(self, stream: Stream | None = None) -> None:
+        if count := self._theirs.count_recordings():
+            (stream or current_stream()).enqueue(partial(self._theirs.synchronize, count - 1))
+
+    def synchronize(self) -> None:
+        self._theirs.synchronize()
+
+    def query(self) -> bool:
+        return self._theirs.query()
 
 
 def default_stream(device: Any = None) -> Stream:
