@@ -4,6 +4,7 @@
 - simulation.py switches the fake NPU on. fake/ is its torch device, and emulator.py its runtime.
 - rig/ runs vLLM's real scheduler and a connector with no model, in the test's process.
 - engine.py and server.py run a full vLLM in another process, on the tiny models of models.py.
+- lmcache_server.py runs LMCache's own server.
 """
 
 from lmcache_ascend.testing.simulation import (

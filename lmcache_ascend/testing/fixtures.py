@@ -14,6 +14,7 @@ import pytest
 from lmcache_ascend.testing import simulation
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.engine import Engine
+from lmcache_ascend.testing.lmcache_server import LMCacheServer
 from lmcache_ascend.testing.models import write_tiny_lora, write_tiny_model
 from lmcache_ascend.testing.server import Server
 from lmcache_ascend.testing.store import private_store as private_store
@@ -96,6 +97,13 @@ def start_shared_engine(
 def start_server(tmp_path: Path) -> Iterator[Callable[..., Server]]:
     """`start_server(model, env=..., **arguments)` gives a `Server` that ends with the test."""
     yield from _starter(Server, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def lmcache_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[LMCacheServer]:
+    """One `lmcache server` for the whole run. Its keys keep models in different folders apart."""
+    with LMCacheServer(log=tmp_path_factory.mktemp("lmcache") / "server.log") as server:
+        yield server
 
 
 def _starter(kind: type[_Vllm], folder: Path) -> Iterator[Callable[..., _Vllm]]:

@@ -7,42 +7,32 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lmcache_ascend.testing.engine import DEFAULT_ARGUMENTS, NO_USAGE_REPORTS, SHUTDOWN_GRACE_S
 from lmcache_ascend.testing.process import LoggedProcess
 
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
+
+_Self = TypeVar("_Self", bound="HttpProcess")
 
 
-class Server:
-    """Starts `vllm serve model` and waits until it is healthy.
+class HttpProcess:
+    """Runs a command that serves HTTP on a loopback port, and waits until it is healthy."""
 
-    Each of `arguments` becomes a flag: `max_num_seqs=4`, `enable_prefix_caching=False`, or a
-    dictionary for one that takes JSON. `env` is added to this process's environment.
-    """
+    NAME: str
+    HEALTH_PATH: str
 
     def __init__(
-        self,
-        model: str | Path,
-        *,
-        log: Path,
-        env: Mapping[str, str] | None = None,
-        timeout_s: float = 600,
-        **arguments: Any,
+        self, command: Sequence[str], port: int, log: Path, env: Mapping[str, str], timeout_s: float
     ) -> None:
         self._timeout_s = timeout_s
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        port = _free_port()
-        self.url = f"http://{_HOST}:{port}"
-        model = str(Path(model).resolve() if Path(model).exists() else model)
-        flags = _flags(DEFAULT_ARGUMENTS | arguments | {"host": _HOST, "port": port})
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-        # The development mode adds /reset_prefix_cache, /sleep and /wake_up.
-        base = os.environ | NO_USAGE_REPORTS | {"VLLM_SERVER_DEV_MODE": "1"}
-        self.process = LoggedProcess(command, log, base | dict(env or {}))
+        self.url = f"http://{HOST}:{port}"
+        self.process = LoggedProcess(command, log, os.environ | NO_USAGE_REPORTS | dict(env))
         try:
             self._wait_until_healthy()
         except BaseException:
@@ -68,7 +58,7 @@ class Server:
         self.process.terminate()
         self.process.end(SHUTDOWN_GRACE_S)
 
-    def __enter__(self) -> "Server":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -86,21 +76,49 @@ class Server:
         deadline = time.monotonic() + self._timeout_s
         while self.process.is_running() and time.monotonic() < deadline:
             try:
-                self._opener.open(f"{self.url}/health", timeout=5).close()
+                self._opener.open(self.url + self.HEALTH_PATH, timeout=5).close()
             except OSError:
                 time.sleep(0.25)
             else:
                 return
-        raise self.process.error("vllm serve did not become healthy")
+        raise self.process.error(f"{self.NAME} did not become healthy")
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_HOST, 0))
-        return int(probe.getsockname()[1])
+class Server(HttpProcess):
+    """Starts `vllm serve model` and waits until it is healthy.
+
+    Each of `arguments` becomes a flag: `max_num_seqs=4`, `enable_prefix_caching=False`, or a
+    dictionary for one that takes JSON. `env` is added to this process's environment.
+    """
+
+    NAME, HEALTH_PATH = "vllm serve", "/health"
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        timeout_s: float = 600,
+        **arguments: Any,
+    ) -> None:
+        (port,) = free_ports(1)
+        model = str(Path(model).resolve() if Path(model).exists() else model)
+        flags = as_flags(DEFAULT_ARGUMENTS | arguments | {"host": HOST, "port": port})
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        # The development mode adds /reset_prefix_cache, /sleep and /wake_up.
+        super().__init__(
+            command, port, log, {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}, timeout_s
+        )
 
 
-def _flags(arguments: Mapping[str, Any]) -> list[str]:
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def as_flags(arguments: Mapping[str, Any]) -> list[str]:
     flags = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")

@@ -66,9 +66,13 @@ def test_an_importer_sees_a_write_only_if_it_waits(in_other_process, cache, wait
     assert in_other_process(read, description, handle if waits else None) == [7 if waits else 0]
 
 
-@pytest.mark.parametrize("how", ["wait", "synchronize", "poll", pytest.param(None, marks=fake_only)])
+@pytest.mark.parametrize(
+    "how", ["wait", "synchronize", "poll", pytest.param(None, marks=fake_only)]
+)
 def test_an_exporter_sees_a_write_only_if_it_waits(in_other_process, cache, how):
-    written = torch.npu.Event.from_ipc_handle(cache.device, in_other_process(write, share(cache), 7))
+    written = torch.npu.Event.from_ipc_handle(
+        cache.device, in_other_process(write, share(cache), 7)
+    )
     if how == "poll":
         while not written.query():
             pass
@@ -79,7 +83,9 @@ def test_an_exporter_sees_a_write_only_if_it_waits(in_other_process, cache, how)
 
 @fake_only
 def test_a_wait_on_another_stream_does_not_count(in_other_process, cache):
-    written = torch.npu.Event.from_ipc_handle(cache.device, in_other_process(write, share(cache), 7))
+    written = torch.npu.Event.from_ipc_handle(
+        cache.device, in_other_process(write, share(cache), 7)
+    )
     side = torch.npu.Stream()
     side.wait_event(written)
     assert not written.query()

@@ -38,6 +38,7 @@ class Rig:
     top of it to single ranks. Engines with equal `model` and `weights` write equal KV. With
     `check_kv` off the model neither writes nor reads, which leaves only the connector's costs.
     `quant_description` is ModelSlim's, for what upstream makes of it: nothing is quantised.
+    Request ids are `id_prefix` and a count: rigs that share an `lmcache server` need their own.
 
     A real model's step outlasts the store's answer to a save, which is dropped if the next step
     needs its blocks first. So a step here waits for that answer, up to `store_seconds`.
@@ -57,6 +58,7 @@ class Rig:
         runner: type[Runner] | None = None,
         check_kv: bool = True,
         store_seconds: float = 0.5,
+        id_prefix: str = "r",
         **launch: Any,
     ) -> None:
         self.hooks = Hooks()
@@ -65,7 +67,7 @@ class Rig:
         self._environ = dict(environ or {})
         self._weights = weights
         self._store_seconds = store_seconds
-        self._count = 0
+        self._id_prefix, self._count = id_prefix, 0
         self._is_dead = False
         with ExitStack() as self._cleanup, environment(self._environ):
             folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rig-")))
@@ -120,7 +122,7 @@ class Rig:
         self._count += 1
         root = digest(self._weights, lora and (lora.lora_name, lora.lora_path), cache_salt)
         text = Text(prompt, len(prompt) + max_tokens + _SPARE_TOKENS, root, list(images))
-        request = Request(f"r{self._count}", prompt, max_tokens, text)
+        request = Request(f"{self._id_prefix}{self._count}", prompt, max_tokens, text)
         self.requests[request.id] = request
         if kv_transfer_params is not None:
             sampling["extra_args"] = {"kv_transfer_params": dict(kv_transfer_params)}
