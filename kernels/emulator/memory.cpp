@@ -11,6 +11,8 @@ namespace emu {
 namespace {
 
 constexpr uint64_t kPageBytes = 4096;
+// A small DMA with pageable memory moves even under `no_bytes`: it holds block ids, say, not KV.
+constexpr uint64_t kMaxControlBytes = 4096;
 // No process has addresses this high, so a mapped address is useless to the host. Ranges get a gap
 // between them, since nothing promises that neighbours on the host are neighbours on the device.
 constexpr uint64_t kFirstMappedAddress = uint64_t{1} << 60;
@@ -243,7 +245,8 @@ aclError aclrtMemcpyAsync(void* target, size_t capacity, const void* source, siz
         const int32_t device = CurrentDevice();
         Require(bytes <= capacity, ACL_ERROR_RT_PARAM_INVALID, "a DMA is larger than its target");
         const int32_t hostMemory = CheckDma(device, target, source, bytes, kind);
-        const bool move = !values.no_bytes;
+        const bool isControlData = hostMemory == EMU_PAGEABLE && bytes <= kMaxControlBytes;
+        const bool move = !values.no_bytes || isControlData;
         Submit(stream, ACL_ERROR_RT_SYS_DMA, [=] {
             Require(CheckDma(device, target, source, bytes, kind) == hostMemory,
                     ACL_ERROR_RT_SYS_DMA, "host memory was released under a queued DMA");

@@ -70,6 +70,25 @@ def leaving_out_the_fake() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def leaving_out_copies_and_sharing() -> Iterator[None]:
+    """Also leaves out what only LMCache's ways call: torch's copies, and shared events."""
+    with ExitStack() as patches:
+        if is_simulated():
+            from lmcache_ascend.testing.fake import shared_events
+
+            for owner, names in (
+                (torch.Tensor, ["copy_", "cpu", "tolist"]),
+                (shared_events.Imported, ["count_recordings", "query", "synchronize"]),
+                (shared_events.Recordings, ["export"]),
+                (shared_events.Exporter, ["_handle_request_noblock", "process_request_thread"]),
+            ):
+                for name in names:
+                    timed = _left_out(getattr(owner, name))
+                    patches.enter_context(mock.patch.object(owner, name, timed))
+        yield
+
+
 def _left_out(function: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         if _thread.is_in_fake:

@@ -15,6 +15,7 @@ from lmcache_ascend.bench.shapes import BLOCK_TOKENS, ModelCaches, Shape
 from lmcache_ascend.bench.store import BenchStore, wait_until
 from lmcache_ascend.config import Settings
 from lmcache_ascend.testing.rig import OURS, Request, Rig, prompt
+from lmcache_ascend.testing.rig.compat import since
 from lmcache_ascend.testing.rig.engine import add_request, has_work
 from lmcache_ascend.testing.rig.hooks import Call
 from lmcache_ascend.testing.rig.requests import Text
@@ -264,7 +265,8 @@ def metered_engine(
     defaults["tensor_parallel_size"] = shape.ranks
     options: dict[str, Any] = defaults | {"caches": ModelCaches.of(shape, device_tokens)} | launch
     options = {"store_seconds": 0} | options | {"check_kv": False}
-    with Rig(connector, model=shape.model, runner=_Runner if connector else None, **options) as rig:
+    runner = _Runner if connector and since("0.35") else None
+    with Rig(connector, model=shape.model, runner=runner, **options) as rig:
         for worker in rig.workers if store else ():
             if worker.connector.worker is None:
                 raise Invalid(f"caching is off: {worker.connector.guard.problem}")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lmcache_ascend.testing.rig import DEEPSEEK, DENSE, FULL, Caches, RankCaches
+from lmcache_ascend.testing.rig.compat import since
 
 BLOCK_TOKENS = FULL.span
 
@@ -61,6 +62,8 @@ class ModelCaches(Caches):
 
     def __call__(self, vllm_config: Any) -> RankCaches:
         caches = super().__call__(vllm_config)
+        if not since("0.35"):  # the benchmark runs OffloadingConnector only from there
+            return caches
         layers = caches.config.kv_cache_tensors
         total_bytes = sum(layer.size for layer in layers)
         layers[:] = [

@@ -31,6 +31,7 @@ PARTS = {
     "decode": "host_costs",
     "calls": "store_calls",
     "hit": "host_costs",
+    "ways_in": "ways_in",
     "submissions": "copies",
     "routes": "copies",
     "sharing": "capacity",
@@ -44,9 +45,10 @@ PARTS = {
     "engine": "engine",
 }
 _OLDEST_VLLM = (0, 35)
+_ON_ANY_RELEASE = {"ways_in"}  # the parts that need no OffloadingConnector
 _KEPT_VARIABLES = ("LMCACHE_ASCEND_KERNEL_LIBRARY", "LMCACHE_ASCEND_ROUTE", "LMCACHE_ASCEND_COPIER")
 
-_Part = Callable[[], Iterable[Result] | None]
+_Part = Callable[[], Iterable[Result | str] | None]  # a string is a note
 
 
 class _Report(TypedDict):
@@ -57,6 +59,7 @@ class _Report(TypedDict):
     machine: str
     versions: dict[str, str | None]
     results: list[Result]
+    notes: list[str]  # on what cannot run on this release
     errors: dict[str, str]  # by part
 
 
@@ -83,7 +86,7 @@ def main(argv: Sequence[str]) -> int:
     except TraceError as error:
         print(error, file=sys.stderr)
         return 1
-    if problem := _problem():
+    if problem := _problem(arguments.only or PARTS):
         print(problem, file=sys.stderr)
         return 1
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that files are removed
@@ -125,16 +128,17 @@ def _check_combination(
             parser.error(f"{option.option_strings[0]} needs --trace")
 
 
-def _problem() -> str | None:
+def _problem(parts: Iterable[str]) -> str | None:
     version = install.installed_version("vllm")
     if version is None:
         return "vLLM is not installed here. Run: lmcache-ascend prepare"
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_VLLM:
+    is_old = tuple(int(number) for number in version.split(".")[:2]) < _OLDEST_VLLM
+    if is_old and not _ON_ANY_RELEASE.issuperset(parts):
         return f"The benchmark needs OffloadingConnector of vLLM 0.35 or later. This is {version}."
     return install.lmcache_problem()
 
 
-def _measure(part: str, quick: bool) -> Iterator[Result]:
+def _measure(part: str, quick: bool) -> Iterator[Result | str]:
     yield from getattr(importlib.import_module(f"lmcache_ascend.bench.{PARTS[part]}"), part)(quick)
 
 
@@ -148,13 +152,13 @@ def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
     is_simulated = not simulation.has_real_torch_npu()
     if is_simulated:
         simulation.activate()
-    results: list[Result] = []
+    found: list[Result | str] = []
     errors: dict[str, str] = {}
     for number, (part, measure) in enumerate(parts.items(), 1):
         print(f"[{number}/{len(parts)}] {part} ", end="", file=sys.stderr, flush=True)
         start = time.monotonic()
         try:
-            results += measure() or ()
+            found += measure() or ()
         except Exception as error:
             traceback.print_exc()
             errors[part] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -166,7 +170,8 @@ def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
         "quick": quick,
         "machine": f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores",
         "versions": {"lmcache-ascend": __version__, **versions},
-        "results": results,
+        "results": [each for each in found if isinstance(each, Result)],
+        "notes": [each for each in found if isinstance(each, str)],
         "errors": errors,
     }
 
@@ -174,6 +179,7 @@ def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
 def _describe(report: _Report, figures: str) -> str:
     device = "fake NPU: host costs and counts, not an NPU's speed" if report["simulated"] else "NPU"
     lines = [f"Measured on {report['machine']}, on the {device}.", "", figures]
+    lines += report["notes"]
     lines += [f"NOT MEASURED: {part}: {error}" for part, error in report["errors"].items()]
     return "\n".join(lines)
 

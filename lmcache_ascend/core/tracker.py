@@ -84,6 +84,20 @@ class Tracker:
         """No earlier lease will become a load from now on."""
         return next(iter(self._leases), self._next_lease)
 
+    @property
+    def open_leases(self) -> frozenset[int]:
+        """Of the leases before `next_lease`, only these may yet become loads."""
+        return frozenset(self._leases)
+
+    @property
+    def next_lease(self) -> int:
+        return self._next_lease
+
+    def lease_of(self, request_id: str) -> int | None:
+        """The lease of the waiting request's last lookup."""
+        state = self._states.get(request_id)
+        return state.lookup.lease if state and state.lookup else None
+
     def offer(self, request_id: str) -> int | None:
         """Tokens that can be loaded after the device's own, or None until the stores answer."""
         state = self._states.get(request_id)

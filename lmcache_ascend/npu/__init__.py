@@ -10,5 +10,5 @@ The others support those: planes.py describes a cache's memory, pool.py maps the
 batches.py splits copies to fit a staging buffer, probe.py chooses the route and copier at start-up,
 torch_copier.py stands in for the kernel, acl.py calls Ascend's runtime, and build.py compiles.
 
-mover.py uses the same copiers to put blocks into another order on the device, for LMCache's objects.
+mover.py uses the same copiers to reorder blocks on the device, for LMCache's objects.
 """

@@ -10,6 +10,7 @@ KV_TRANSFER_CONFIG = {
     "kv_role": "kv_producer",
     "kv_connector_module_path": "lmcache_ascend.integration.vllm.lmcache_ascend_connector_v1",
 }
+ENGINE_CONNECTOR = KV_TRANSFER_CONFIG | {"kv_connector": "LMCacheAscendEngineConnector"}
 
 
 def wipe_device_cache(engine: Engine) -> None:

@@ -7,6 +7,7 @@ import time
 import torch
 
 from lmcache_ascend import linux
+from lmcache_ascend.integration.lmcache.paged_cache import PagedCache
 from lmcache_ascend.npu import probe
 from lmcache_ascend.npu.connector import Copy, NpuConnector
 
@@ -22,8 +23,11 @@ def members(value):
     return [value] if value.numel() else []
 
 
-def check_round_trip(groups, views, num_blocks):
-    """`views` has, for each group, every tensor with the rows that one block takes in it."""
+def check_round_trip(groups, views, num_blocks, layers=None):
+    """`views` has, for each group, every tensor with the rows that one block takes in it.
+
+    `layers` are those of a cache with one group, which then goes through LMCache's order too.
+    """
     memories = {}
     for tensor, _ in (view for group in views.values() for view in group):
         storage = tensor.untyped_storage()
@@ -44,12 +48,23 @@ def check_round_trip(groups, views, num_blocks):
                 mirror.narrow(0, target * rows, rows).copy_(mirror.narrow(0, source * rows, rows))
     assert any(not torch.equal(before[at], after[at]) for at in memories)
 
-    for route, copier in probe.candidates():
+    in_lmcaches_order = [(None, "kernel"), (None, "torch")] if layers else []
+    for route, copier in [*probe.candidates(), *in_lmcaches_order]:
         for at, memory in memories.items():
             memory.copy_(before[at])
-        _move(NpuConnector(groups, route, copier, buffer_bytes=BUFFER_BYTES), saves, loads, size)
+        if route is None:
+            _move_through_object(PagedCache(*layers, copier), *saves, *loads, size)
+        else:
+            connector = NpuConnector(groups, route, copier, buffer_bytes=BUFFER_BYTES)
+            _move(connector, saves, loads, size)
         for at, memory in memories.items():
             assert torch.equal(memory.cpu(), after[at]), f"{route} route, {copier} copier"
+
+
+def _move_through_object(cache, save, load, size):
+    buffer = torch.empty(size, dtype=torch.uint8, device=cache.device)
+    cache.gather(buffer, cache.spans_of_blocks(save.block_ids))
+    cache.scatter(buffer, cache.spans_of_blocks(load.block_ids))
 
 
 def _position_code(size, memory_index):

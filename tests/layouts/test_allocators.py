@@ -112,6 +112,7 @@ CASES = {
 
 def round_trip(family):
     from lmcache_ascend.integration.vllm import layout
+    from lmcache_ascend.integration.vllm.lmcache_engine.layers import arrange
     from tests.layouts import startup
     from tests.layouts.round_trip import check_round_trip, members
 
@@ -132,7 +133,11 @@ def round_trip(family):
         }
     assert groups.keys() == views.keys()
     assert [shape.block_bytes for shape in shard.groups] == [g.block_bytes for g in groups.values()]
-    check_round_trip(groups, views, num_blocks)
+    layers = None
+    if len(chunking.groups) == 1:
+        planes = layout.read_layers(config, cache_config, caches, chunking)[0][0].values()
+        layers = arrange(list(planes), chunking.boundary, config.model_config.use_mla)
+    check_round_trip(groups, views, num_blocks, layers)
     shards = set()
     config.parallel_config.tensor_parallel_size = 2
     for config.parallel_config.rank in range(2):

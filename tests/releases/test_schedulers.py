@@ -76,7 +76,7 @@ def _crowd(rig, seed, count=14):
     return requests
 
 
-def _check_crowd(rig, scheduler):
+def check_crowd(rig, scheduler):
     requests = _crowd(rig, seed=1)
     rig.forget()
     requests += _crowd(rig, seed=2)
@@ -91,7 +91,7 @@ def _check_crowd(rig, scheduler):
 
 @each(ALL)
 def test_a_crowd_is_answered(start, scheduler):
-    _check_crowd(start(scheduler, caches=Caches(num_blocks=16, layers=1)), scheduler)
+    check_crowd(start(scheduler, caches=Caches(num_blocks=16, layers=1)), scheduler)
 
 
 @needs("0.18", "a load that does not block anyway")
@@ -101,7 +101,7 @@ def test_blocking_loads_run_in_the_step_that_needs_them(start, scheduler):
     rig = warm(start(scheduler, caches=caches, environ=environ))
     assert not rig.connector.scheduler.loads_async
     assert rig.generate(LONG, 4).restored == HIT
-    _check_crowd(rig, scheduler)
+    check_crowd(rig, scheduler)
 
 
 @needs("0.23", "an external hit for recurrent state")
@@ -135,7 +135,7 @@ def test_window_groups_are_restored(start, log, scheduler):
         rig = start(scheduler, caches=caches, enable_prefix_caching=False, **hybrid)
         warm(rig)
     assert rig.generate(LONG, 4).restored == HIT
-    _check_crowd(rig, scheduler)
+    check_crowd(rig, scheduler)
 
 
 @needs("0.23", "an external hit for recurrent state")
@@ -156,7 +156,7 @@ def test_state_groups_are_restored(start, log, scheduler):
         assert any("waiting forever" in line for line in log)
         return
     assert rig.generate(LONG, 4).restored == 896
-    _check_crowd(rig, scheduler)
+    check_crowd(rig, scheduler)
 
 
 # Before 0.18 no pipeline can be scheduled ahead.

@@ -5,6 +5,7 @@ addresses, and the addresses of objects on the device. In LMCache's engine-drive
 copies, and passes the cache's tensors and objects on the host.
 """
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -30,6 +31,7 @@ Layers: TypeAlias = Sequence[Sequence[torch.Tensor]]
 _K_AND_V = EngineKVFormat.NL_X_TWO_X_NB_BS_NH_HS
 _MLA = EngineKVFormat.NL_X_NP_X_NB_BS_ONE_HS
 _KEPT_CACHES = 16  # a worker has one for each group of layers
+_KEPT_VIEWS = 256  # the server has four buffers for each group of each rank
 
 
 class _Cache:
@@ -205,6 +207,7 @@ def _borrow(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
+@functools.lru_cache(_KEPT_VIEWS)
 def _bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return device_ops.tensor_from_ptr(address, (nbytes,), torch.uint8, device)
 

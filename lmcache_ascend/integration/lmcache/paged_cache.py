@@ -25,12 +25,12 @@ _KEPT_DESCRIPTIONS = 32
 
 
 class TokenSpan(NamedTuple):
-    """An object's tokens from `first_token` on: `count` in each block, from its slot `start`."""
+    """An object's tokens from `first_token` on: `length` in each block, from its slot `start`."""
 
     first_token: int
     block_ids: Sequence[int]
     start: int
-    count: int
+    length: int
 
 
 class PagedCache:
@@ -102,28 +102,28 @@ class PagedCache:
                 f"token; this one has {buffer.nbytes} bytes on {buffer.device}"
             )
         pairs = []
-        for first_token, block_ids, start, count in spans:
+        for first_token, block_ids, start, length in spans:
             if not 0 <= min(block_ids) <= max(block_ids) < self.num_blocks:
                 raise ValueError(f"a block id is not among the cache's {self.num_blocks}")
-            if not 0 <= first_token <= num_tokens - len(block_ids) * count:
+            if not 0 <= first_token <= num_tokens - len(block_ids) * length:
                 raise ValueError(f"the blocks hold more than the object's {num_tokens} tokens")
-            first, skipped = divmod(first_token, count)
+            first, skipped = divmod(first_token, length)
             positions = range(first, first + len(block_ids))
-            in_object = Blocks(self._object_planes(buffer, skipped, count), positions)
-            pairs.append((Blocks(self._cache_planes(start, count), block_ids), in_object))
+            in_object = Blocks(self._object_planes(buffer, skipped, length), positions)
+            pairs.append((Blocks(self._cache_planes(start, length), block_ids), in_object))
         return pairs
 
     @cachetools.cachedmethod(lambda self: self._groups)
-    def _cache_planes(self, start: int, count: int) -> GroupPlanes:
+    def _cache_planes(self, start: int, length: int) -> GroupPlanes:
         planes = (plane for layer in self._layers for plane in layer)
-        return GroupPlanes(tuple(Plane(plane[:, start : start + count]) for plane in planes))
+        return GroupPlanes(tuple(Plane(plane[:, start : start + length]) for plane in planes))
 
     @cachetools.cachedmethod(
         lambda self: self._groups,
         lambda _, buffer, *rest: (buffer.data_ptr(), buffer.nbytes, *rest),
     )
-    def _object_planes(self, buffer: torch.Tensor, skipped: int, count: int) -> GroupPlanes:
-        """The object's planes in the cache's order, in blocks of `count` after `skipped` tokens."""
+    def _object_planes(self, buffer: torch.Tensor, skipped: int, length: int) -> GroupPlanes:
+        """The object's planes in the cache's order: blocks of `length` after `skipped` tokens."""
         data = buffer.view(-1).view(torch.uint8)
         num_tokens = len(data) // self.token_bytes
         if self._is_mla:
@@ -135,7 +135,7 @@ class PagedCache:
         else:
             halves = data.view(2, len(self._layers), num_tokens, -1)
             views = [half[i, skipped:] for i in range(len(self._layers)) for half in halves]
-        return GroupPlanes(tuple(Plane(view, count) for view in views))
+        return GroupPlanes(tuple(Plane(view, length) for view in views))
 
     def _check_shapes(self, planes: list[torch.Tensor]) -> None:
         widths = {tuple(plane.shape[2] for plane in layer) for layer in self._layers}

@@ -11,7 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from lmcache_ascend.config import load_settings
 from lmcache_ascend.core.transfers import BlockTables
-from lmcache_ascend.integration.vllm import identity, layout
+from lmcache_ascend.integration.vllm import layout
+from lmcache_ascend.integration.vllm.base import ConnectorBase
 from lmcache_ascend.integration.vllm.compat import connector_api, releases
 from lmcache_ascend.integration.vllm.compat.types import (
     BlockPool,
@@ -22,11 +23,11 @@ from lmcache_ascend.integration.vllm.compat.types import (
 )
 from lmcache_ascend.integration.vllm.guard import Guard, guarded
 from lmcache_ascend.integration.vllm.launch import verdict
-from lmcache_ascend.integration.vllm.launch.line import Launch, config_being_built, engine_config
+from lmcache_ascend.integration.vllm.launch.line import Launch, engine_config
 from lmcache_ascend.integration.vllm.metadata import Handshake, RelayedMessages, StepPlan
 from lmcache_ascend.integration.vllm.metrics import Prometheus, Stats
 from lmcache_ascend.integration.vllm.scheduler import ConnectorScheduler
-from lmcache_ascend.integration.vllm.setup import Runtime, Setup, StoreAccess
+from lmcache_ascend.integration.vllm.setup import Setup, StoreAccess
 from lmcache_ascend.integration.vllm.worker import ConnectorWorker, LoadReport
 from lmcache_ascend.integration.vllm.worker_start import WorkerStart
 from lmcache_ascend.log import get_logger
@@ -35,13 +36,11 @@ from lmcache_ascend.transfer.stats import StatsCollector
 logger = get_logger(__name__)
 
 
-class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, connector_api.SupportsHMA):
-    runtime = Runtime()
-
+class LMCacheAscendConnectorV1Dynamic(ConnectorBase):
     def __init__(
         self, vllm_config: VllmConfig, role: Any, kv_cache_config: KVCacheConfig | None = None
     ) -> None:
-        super().__init__(vllm_config, role, *([kv_cache_config] if kv_cache_config else []))
+        super().__init__(vllm_config, role, kv_cache_config)
         settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         access = StoreAccess(vllm_config, settings, self.runtime)
         rank = None if role == base.KVConnectorRole.SCHEDULER else layout.worker_rank(vllm_config)
@@ -69,30 +68,7 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, connector_api.Sup
 
     # What vLLM asks of the class, or asks once.
 
-    requires_kv_delivery = False  # a dropped save is only a later miss
     supports_transfer_polling = True
-
-    @classmethod
-    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
-        return True
-
-    @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        _check_before_the_weights_load(kv_transfer_config.kv_connector_extra_config)
-        return super().kv_cache_access(kv_transfer_config)
-
-    @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        _check_before_the_weights_load(extra_config)
-        return False
-
-    @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
-        # This is the first hook that sees the model, so its weights are fingerprinted from here on,
-        # while the workers warm up.
-        settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        with Guard(StatsCollector(), settings.strict):
-            identity.model_identity(vllm_config, settings)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -237,15 +213,6 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, connector_api.Sup
             with self.guard:
                 worker.start_saves(plan)
 
-    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        pass
-
-    def wait_for_layer_load(self, layer_name: str) -> None:
-        pass
-
-    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
     @guarded(None)
     def wait_for_save(self) -> None:
         if worker := self.worker:
@@ -296,10 +263,10 @@ class LMCacheAscendConnectorV1Dynamic(base.KVConnectorBase_V1, connector_api.Sup
                     side.close()
 
 
-def _check_before_the_weights_load(extra_config: Mapping[str, Any]) -> None:
-    """Raises SettingsError. The constructor checks again, since older releases may skip this."""
-    settings = load_settings(extra_config)
-    with Guard(StatsCollector(), settings.strict):
-        vllm_config = config_being_built()
-        if vllm_config is not None and vllm_config.model_config is not None:
-            verdict.check(Launch.of(vllm_config, settings))
+def __getattr__(name: str) -> type:
+    """The engine connector is imported on demand, since LMCache's engine is slow to import."""
+    if name != "LMCacheAscendEngineConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from lmcache_ascend.integration.vllm.lmcache_engine import connector
+
+    return connector.LMCacheAscendEngineConnector

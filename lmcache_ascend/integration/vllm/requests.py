@@ -44,13 +44,16 @@ class RequestReader:
                 inputs = dataclasses.replace(inputs, limit=limit)
         return TrackedRequest(
             request._all_token_ids,  # the public view cannot be read without copying
-            KeyChain(root or b"", inputs, setup.chunking.tokens, self._lookahead_tokens),
+            self._chain(root or b"", inputs),
             saves=setup.saves and not identity.skips_save(request),
             hit_limit=self._hit_limit(request, inputs),
             # A consumer waits for the producer's save, unless a transfer connector brings the KV.
             expected=setup.is_consumer and not identity.comes_from_prefill(request),
             origin=None if root is None else self._origin(request),
         )
+
+    def _chain(self, root: bytes, inputs: Inputs) -> KeyChain:
+        return KeyChain(root, inputs, self._setup.chunking.tokens, self._lookahead_tokens)
 
     def _origin(self, request: Request) -> Origin:
         owner = owner_of(self._model_identity.result(), cache_salt(request))

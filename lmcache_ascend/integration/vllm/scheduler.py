@@ -251,12 +251,7 @@ class ConnectorScheduler:
         """Brings the tracker in line with the scheduler's output, whichever hooks were skipped."""
         tracker = self.tracker
         for request_id in step.exits:
-            # A new request may have taken the id of the one that has left.
-            request = self._requests.get(request_id)
-            is_active = (
-                request_id in step.scheduled_tokens or tracker.local_tokens(request_id) is not None
-            )
-            if request is not None and (request.is_finished() or not is_active):
+            if (request := self._requests.get(request_id)) and step.has_left(request, tracker):
                 self._forget(request_id)
         if self._setup.chunking.tail_groups:
             self._check_freed_blocks()

@@ -91,7 +91,9 @@ class _Answer(socketserver.BaseRequestHandler):
         self.request.sendall(reply.encode())
 
 
-class _Server(socketserver.ThreadingUnixStreamServer):
+class Exporter(socketserver.ThreadingUnixStreamServer):
+    """Answers each question on its own thread, since the work of one may wait for another."""
+
     daemon_threads = True
 
 
@@ -103,7 +105,7 @@ _lock = threading.Lock()
 @functools.cache  # by process, since a forked child has none of its parent's threads
 def _listen(pid: int) -> bytes:
     name = uuid.uuid4().bytes
-    server = _Server(_address(name), _Answer)
+    server = Exporter(_address(name), _Answer)
     threading.Thread(target=server.serve_forever, name="fake-npu-events", daemon=True).start()
     return name
 

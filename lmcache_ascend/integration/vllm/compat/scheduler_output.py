@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
+from lmcache_ascend.core.tracker import Tracker
 from lmcache_ascend.core.transfers import BlockTables
 
 
@@ -42,6 +43,12 @@ class Step(NamedTuple):
             zip(self.request_ids, self.computed_tokens, self.new_blocks, strict=True),
             [(each.request_id, each.computed_tokens, None) for each in self.admitted],
         )
+
+    def has_left(self, request: Any, tracker: Tracker) -> bool:
+        """For a request whose id is in `exits`, which a new request may have taken since."""
+        request_id = request.request_id
+        was_asked = tracker.local_tokens(request_id) is not None
+        return request.is_finished() or not (was_asked or request_id in self.scheduled_tokens)
 
 
 def read_step(output: Any) -> Step:

@@ -26,6 +26,7 @@ class Request(Protocol):
 
     request_id: str
     status: object  # a `RequestStatus`
+    priority: int
     num_prompt_tokens: int
     num_computed_tokens: int
     all_token_ids: Sequence[int]  # a read-only view of `_all_token_ids`

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from lmcache_ascend.core.groups import Chunking
 from lmcache_ascend.integration.vllm.compat import kv_cache
+from lmcache_ascend.integration.vllm.compat.config import world_size
 from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, KVCacheSpec, VllmConfig
 from lmcache_ascend.integration.vllm.layout.ranks import ranks_on_host, worker_rank, workers_on_host
 from lmcache_ascend.integration.vllm.layout.shards import count_shards, make_shard
 from lmcache_ascend.npu.planes import (
     GroupPlanes,
     Paging,
+    Plane,
     UnsupportedLayout,
     layer_planes,
     tensors_in,
@@ -30,6 +32,21 @@ def read_caches(
     chunking: Chunking,
 ) -> RankCaches:
     """Takes what `register_kv_caches` was given. Raises UnsupportedLayout or MissingField."""
+    planes, shard = read_layers(vllm_config, kv_cache_config, kv_caches, chunking)
+    groups = {
+        index: GroupPlanes(tuple(plane for layer in layers.values() for plane in layer))
+        for index, layers in planes.items()
+    }
+    return RankCaches(groups, shard)
+
+
+def read_layers(
+    vllm_config: VllmConfig,
+    kv_cache_config: KVCacheConfig | None,
+    kv_caches: Mapping[str, object],
+    chunking: Chunking,
+) -> tuple[dict[int, dict[str, list[Plane]]], Shard]:
+    """As `read_caches`, with each group's planes by layer."""
     if kv_cache_config is None:
         specs = None
         paging = Paging(vllm_config.cache_config.block_size)
@@ -46,12 +63,15 @@ def read_caches(
     planes = {index: layer_planes(kv_caches, layers) for index, layers in pagings.items() if layers}
     if specs is None and not planes:
         raise UnsupportedLayout("the engine handed over no cache")
-    groups = {
-        index: GroupPlanes(tuple(plane for layer in layers.values() for plane in layer))
-        for index, layers in planes.items()
-    }
-    shard = make_shard(vllm_config, worker_rank(vllm_config), chunking, planes, specs)
-    return RankCaches(groups, shard)
+    return planes, make_shard(vllm_config, worker_rank(vllm_config), chunking, planes, specs)
+
+
+def has_one_shard(
+    vllm_config: VllmConfig, kv_cache_config: KVCacheConfig | None, chunking: Chunking
+) -> bool:
+    """Whether all of the engine's ranks hold the same bytes."""
+    specs = None if kv_cache_config is None else _stored_specs(kv_cache_config, chunking)
+    return count_shards(vllm_config, range(world_size(vllm_config)), specs) == 1
 
 
 def device_bytes(

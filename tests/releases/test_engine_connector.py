@@ -1,0 +1,264 @@
+"""LMCacheAscendEngineConnector, with LMCache's real engine. The rig checks every byte it reads."""
+
+import os
+
+import pytest
+
+from lmcache_ascend.config import SettingsError
+from lmcache_ascend.integration.vllm import plugin
+from lmcache_ascend.testing.connector import ENGINE_CONNECTOR
+from lmcache_ascend.testing.rig import DEEPSEEK, FULL, WINDOW, Caches, Image, Rig, prompt
+from lmcache_ascend.testing.rig.compat import since
+from tests.releases.helpers import HIT, LONG, each, eventually, needs, next_turn, offers, warm
+from tests.releases.schedulers import ALL, DEFAULT, DRAFTING, named
+from tests.releases.test_operator import deepseek
+from tests.releases.test_schedulers import PIPELINED, STAGES, check_crowd
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {
+    "LMCACHE_MAX_LOCAL_CPU_SIZE": "0.03",
+    "LMCACHE_LOOKUP_TIMEOUT_MS": "30000",  # a busy machine must not turn hits into misses
+    "LMCACHE_ASCEND_STRICT": "1",
+    "LMCACHE_ASCEND_CONSUMER_SAVES": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+}
+CHUNK_GIB = 256 * 2 * 2 * 2 * 8 * 2 / 2**30  # of the rig's dense model
+
+
+@pytest.fixture
+def start(npu, monkeypatch):
+    """`start(scheduler, extra_config, **options)` closes the last rig, which must hold nothing."""
+    rigs = []
+
+    def close():
+        while rigs:
+            with rigs.pop() as rig:
+                rig.forget()
+                assert not len(rig.connector.scheduler.tracker)
+                assert not any(len(side.leases) for side in sides(rig))
+                for side in sides(rig):
+                    memory = side.engine.storage_manager.local_cpu_backend.hot_cache
+                    eventually(lambda cache=memory: all(o.can_evict for o in cache.values()))
+
+    def start(scheduler=DEFAULT, extra_config=None, **options):
+        close()
+        extra = {"kv_role": scheduler.role, "kv_connector_extra_config": extra_config or {}}
+        options = scheduler.options(monkeypatch, {"connector": ENGINE_CONNECTOR | extra, **options})
+        options["environ"] = SETTINGS | options.get("environ", {})
+        rigs.append(Rig(**options))
+        return rigs[-1]
+
+    yield start
+    close()
+
+
+def sides(rig):
+    return [worker.connector.worker for worker in rig.workers]
+
+
+def restored(rig, tokens=LONG, **options):
+    rig.forget()
+    return rig.generate(tokens, 2, **options).restored
+
+
+@each(ALL)
+def test_hits_cancels_and_preemption(start, scheduler):
+    rig = start(scheduler, caches=Caches(num_blocks=16, layers=1), tensor_parallel_size=2)
+    assert rig.generate(prompt(6), 4).restored == rig.generate(LONG, 4).restored == 0
+    assert restored(rig) == HIT
+    rig.forget()
+    rig.generate(LONG[:200])
+    assert rig.generate(LONG, 4).restored == HIT - 128  # the device has half of the first chunk
+
+    for steps in range(4):
+        rig.forget()
+        requests = [rig.add(prompt(900, seed=steps + 1), 50), rig.add(LONG, 50), rig.add(LONG, 9)]
+        for _ in range(steps):
+            rig.step()
+        for request in requests:
+            rig.abort(request)
+    check_crowd(rig, scheduler)
+
+
+@each(named("Scheduler", "AsyncScheduler", "AscendScheduler"))
+def test_a_preempted_request_resumes_from_the_cache(start, scheduler):
+    rig = start(scheduler, caches=Caches(num_blocks=18, layers=1), enable_prefix_caching=False)
+    requests = [rig.add(prompt(1000, seed), 60) for seed in (1, 2)]
+    rig.run()
+    assert all(request.answered for request in requests)
+    assert sorted(request.restored for request in requests) == [0, HIT]
+
+
+@each(named("Scheduler", "AscendScheduler"))
+@pytest.mark.parametrize("torchair", [False] if since("0.18") else [False, True])
+def test_deepseek_at_tp_4_with_six_tokens_and_then_a_long_prompt_twice(start, scheduler, torchair):
+    options = deepseek(torchair) | ({"additional_config": {}} if since("0.18") else {})
+    rig = start(scheduler, **options)
+    assert rig.generate(prompt(6), 8).restored == rig.generate(LONG, 4).restored == 0
+    assert restored(rig) == HIT
+    for side in sides(rig):
+        assert side.npu.copier == "kernel" and side.npu.use_mla
+
+
+@each(DRAFTING[:1])
+def test_draft_layers_and_answers_are_restored(start, scheduler):
+    rig = start(scheduler, {"lmcache.save_decode_cache": True}, drafts=2)
+    first = rig.generate(LONG, 60)
+    assert restored(rig) == HIT
+    assert restored(rig, next_turn(first)) == 1024
+
+
+@each(PIPELINED[-1:])
+def test_pipeline_stages_and_prefill_in_pieces(start, scheduler):
+    rig = warm(start(scheduler, model=DEEPSEEK, max_num_batched_tokens=200, **STAGES))
+    assert restored(rig) == HIT
+
+
+def test_salts_adapters_images_and_resets_are_keyed(start, tiny_lora):
+    from vllm.lora.request import LoRARequest
+
+    rig = warm(start(enable_lora=True))
+    one, other = (LoRARequest(f"a{n}", n, str(tiny_lora(n))) for n in (1, 2))
+    for options in {"cache_salt": "a"}, {"cache_salt": "b"}, {"lora": one}, {"lora": other}:
+        assert (restored(rig, **options), restored(rig, **options)) == (0, HIT), options
+    for name in "cat", "dog":
+        images = [Image(name, 511, 200)]  # one position of it is in the second chunk
+        assert (restored(rig, images=images), restored(rig, images=images)) == (256, HIT)
+    assert restored(rig) == HIT
+    rig.connector.reset_cache()
+    assert (restored(rig), restored(rig)) == (0, HIT)
+
+
+def test_other_weights_miss_what_a_restart_finds(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    remote = {"lmcache.remote_url": f"fs://host:0{tmp_path}"}
+    warm(start(extra_config=remote))
+    eventually(lambda: len(list(tmp_path.glob("*.data"))) == 3)
+    assert restored(start(extra_config=remote, weights=1)) == 0
+    assert restored(start(extra_config=remote)) == HIT
+
+
+def on_disk_only(folder):
+    return {
+        "lmcache.local_cpu": False,
+        "lmcache.local_disk": str(folder),
+        "lmcache.max_local_disk_size": 1,
+    }
+
+
+def written(rig, count):
+    """The files of the last rank, in the order of the prompt's chunks."""
+    for side in sides(rig):
+        entries = side.engine.storage_manager.storage_backends["LocalDiskBackend"].dict
+        eventually(lambda entries=entries: len(entries) == count)
+    chunks = side.engine.token_database.process_tokens(LONG)
+    return [entries[key].path for _, _, key in chunks]
+
+
+@pytest.mark.parametrize("in_background", [False, True], ids=["blocking", "async_loading"])
+@each(named("Scheduler", "AscendScheduler"))
+def test_a_lost_or_short_file_shortens_the_hit(start, tmp_path, scheduler, in_background):
+    config = on_disk_only(tmp_path) | {"lmcache.enable_async_loading": in_background}
+    rig = warm(start(scheduler, config, tensor_parallel_size=2))
+    for chunk, damage in (2, os.remove), (1, lambda path: os.truncate(path, 100)), (0, os.remove):
+        paths = written(rig, 3)
+        assert restored(rig) == HIT
+        damage(paths[chunk])
+        assert restored(rig) == chunk * 256
+    written(rig, 3)
+    assert restored(rig) == HIT
+
+
+def test_a_hit_outlasts_a_clear_between_its_lookup_and_its_load(start):
+    rig = warm(start())
+
+    def clear(call):
+        if call.hook == "get_num_new_matched_tokens":
+            engine = sides(rig)[0].engine
+            assert engine.clear(LONG) == 3 and engine.lookup(LONG) == 0
+
+    rig.hooks.listeners.append(clear)
+    assert rig.generate(LONG, 2).restored == HIT
+
+
+def test_a_prefix_longer_than_host_memory_is_restored_as_far_as_it_fits(start, tmp_path):
+    config = on_disk_only(tmp_path) | {"lmcache.max_local_cpu_size": 2.5 * CHUNK_GIB}
+    config["lmcache.extra_config"] = {"force_store_wait": True}
+    rig = warm(start(extra_config=config, max_num_batched_tokens=256))
+    written(rig, 3)
+    assert restored(rig) == 512
+
+
+@needs("0.11", "lookups that may be deferred")
+def test_lookups_in_the_background_pass_a_request_over(start):
+    config = {"lmcache.enable_async_loading": True}
+    rig = warm(start(extra_config=config, caches=Caches(num_blocks=16, layers=1)))
+    calls = rig.hooks.record()
+    leases = sides(rig)[0].leases
+    with leases._lock:  # holds the worker's answer back
+        request = rig.add(LONG, 2)
+        rig.scheduler.connector.get_num_new_matched_tokens(rig.scheduler.requests[request.id], 0)
+    rig.run()
+    assert offers(calls)[0] == (None, False) and request.restored == HIT
+    check_crowd(rig, DEFAULT)
+
+
+def test_a_rank_that_does_not_answer_costs_one_timeout(start, log):
+    config = {"lmcache.lookup_timeout_ms": 1000, "lmcache.blocking_timeout_secs": 1}
+    rig = warm(start(extra_config=config))
+    sides(rig)[0]._manager.close_lookup_server()
+    assert [restored(rig) for _ in range(3)] == [0, 0, 0]
+    assert sum("LMCache does not answer" in line for line in log) == 1
+
+
+def test_a_failed_save_is_a_later_miss(start, npu, log):
+    rig = start()
+    side = sides(rig)[0]
+    rig.hooks.listeners.append(lambda call: npu.set(fail_copies=call.hook == "start_load_kv"))
+    rig.generate(LONG)
+    rig.hooks.listeners.pop()
+    assert any("A save failed" in line for line in log)
+    assert side.engine.lookup(LONG) == 0
+    assert (restored(rig), restored(rig)) == (0, HIT)
+
+
+def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
+    file = tmp_path / "lmcache.yaml"
+    file.write_text("chunk_size: 128\nuse_layerwise: true\npriority_limit: 0\ncache_policy: FIFO\n")
+    environ = {"LMCACHE_CONFIG_FILE": str(file), "LMCACHE_MIN_RETRIEVE_TOKENS": "300"}
+    line = {"lmcache.cache_policy": "LFU", "skip_last_n_tokens": 200}
+    rig = warm(start(extra_config=line | {"lmcache.max_tokens_per_load": 700}, environ=environ))
+    assert sides(rig)[0].engine.config.cache_policy == "LFU"
+    assert [restored(rig, LONG[:end]) for end in (1000, 800, 500)] == [640, 512, 0]
+    assert sum("Ignoring use_layerwise" in line for line in log) == 1
+
+
+@needs("0.11", "events with a medium")
+def test_kv_events_name_vllms_hashes(start):
+    rig = start(extra_config={"lmcache.enable_kv_events": True})
+    calls = rig.hooks.record()
+    rig.generate(LONG)
+    events = [event for call in calls if call.hook == "take_events" for event in call.result]
+    assert [token for event in events for token in event.token_ids] == LONG[:HIT]
+    assert {event.medium for event in events} == {"CPU"}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"lmcache.enable_blending": True}, "Remove enable_blending"),
+        ({"lmcache.enable_controller": True}, "controller_pull_url is required"),
+        ({"lmcache.cache_policy": "best"}, "does not start.*best"),
+        ({"skip_last_n_tokens": "-3"}, "must be a number of tokens"),
+    ],
+)
+def test_a_wrong_configuration_stops_start_up(start, config, message):
+    with pytest.raises(SettingsError, match=message):
+        start(extra_config=config)
+
+
+@needs("0.18", "a connector for several groups")
+def test_a_model_that_it_cannot_serve_is_sent_to_the_default_connector(start):
+    with pytest.raises(SettingsError, match=f"sliding windows.*{plugin.NAME}"):
+        start(caches=Caches([FULL, WINDOW]), disable_hybrid_kv_cache_manager=False)
