@@ -139,14 +139,14 @@ def _ways(
         enter = running.enter_context
         store = enter(running_store(pool_bytes))
         ways = {
-            "ours": _Way(enter(start(our_config(store), store=store))),
-            _ENGINE: _Way(enter(start(_engine_config(pool_bytes)))),
+            "ours": _Way(enter(start(connector=our_config(store), store=store))),
+            _ENGINE: _Way(enter(start(connector=_engine_config(pool_bytes)))),
         }
         server = None
         if not _server_problem(shape):
             server = enter(running_server(pool_bytes, CHUNK_TOKENS))
             config = server.transfer_config(save_decode_cache=True)
-            ways[_SERVER] = _Way(enter(start(config)), server)
+            ways[_SERVER] = _Way(enter(start(connector=config)), server)
         for way in ways.values():
             way.check_round_trip()
         if server:

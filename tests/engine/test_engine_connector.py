@@ -15,7 +15,6 @@ from lmcache_ascend.testing.process import LoggedProcess
 from lmcache_ascend.testing.store import wait_until
 from tests.engine.helpers import (
     CHUNK,
-    FEW,
     assert_restored_exactly,
     importing_env,
     metric,
@@ -38,20 +37,21 @@ def test_dense_at_tp_2_restores_a_device_hit_exactly(start_engine, tiny_model):
     options = {"kv_transfer_config": ENGINE_CONNECTOR, "tensor_parallel_size": 2}
     engine = start_engine(tiny_model("dense"), env=SETTINGS | importing_env(), **options)
     assert_restored_exactly(engine, PROMPT, 2 * CHUNK)
-    assert_restored_exactly(engine, PROMPT, 2 * CHUNK, cache_salt="tenant")
+    assert_restored_exactly(engine, {"prompt_token_ids": PROMPT, "cache_salt": "a"}, 2 * CHUNK)
 
 
 def test_one_rank_with_decode_graphs_and_a_sleep(start_engine, tiny_model):
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1], "mode": 0}
     options = {"enforce_eager": False, "compilation_config": graphs, "enable_sleep_mode": True}
+    options["additional_config"] = {"weight_nz_mode": 0}  # vllm-ascend wakes up in no other mode
     engine = start_engine(
         tiny_model("mla"), env=SETTINGS, kv_transfer_config=ENGINE_CONNECTOR, **options
     )
-    restored = assert_restored_exactly(engine, PROMPT, 2 * CHUNK)
-    engine.sleep()
-    engine.wake_up()
-    again = engine.generate(PROMPT, **FEW)
-    assert (again.num_cached_tokens, again.logprobs) == (2 * CHUNK, restored.logprobs)
+    assert_restored_exactly(engine, PROMPT, 2 * CHUNK)
+    engine.call(lambda llm: (llm.sleep(1), llm.wake_up()))
+    assert_restored_exactly(
+        engine, PROMPT, 2 * CHUNK
+    )  # the weights may have changed, so it is cold
 
 
 class Hands:
@@ -115,7 +115,8 @@ def wipe(server):
 def test_lmcaches_services_on_mla_at_tp_2(request, start_server, tiny_model, tmp_path):
     if remotes.passes_in_own_network(request):  # a controller's worker listens on every interface
         return
-    with closing(Controller(tmp_path)) as controller, closing(remotes.Valkey(tmp_path)) as valkey:
+    valkey = remotes.Valkey(tmp_path, config=['requirepass ""'])  # LMCache swaps name and password
+    with closing(valkey), closing(Controller(tmp_path)) as controller:
         valkey.start()
         wait_until(controller.is_up, "the controller", 300)
         (api_port,), metrics = remotes.free_ports(1), tmp_path / "metrics"
@@ -123,7 +124,7 @@ def test_lmcaches_services_on_mla_at_tp_2(request, start_server, tiny_model, tmp
         settings = controller.settings("npu") | {
             "local_disk": str(tmp_path / "disk"),
             "max_local_disk_size": 1,
-            "remote_url": valkey.url,
+            "remote_url": f"valkey://{remotes.HOST}:{valkey.port}",
             "internal_api_server_enabled": True,
             "internal_api_server_host": remotes.HOST,
             "internal_api_server_port_start": api_port,

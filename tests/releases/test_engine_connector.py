@@ -1,11 +1,14 @@
 """LMCacheAscendEngineConnector, with LMCache's real engine. The rig checks every byte it reads."""
 
 import os
+import threading
 
 import pytest
+import torch
 
 from lmcache_ascend.config import SettingsError
 from lmcache_ascend.integration.vllm import plugin
+from lmcache_ascend.integration.vllm.worker import LoadFailed
 from lmcache_ascend.testing.connector import ENGINE_CONNECTOR
 from lmcache_ascend.testing.rig import DEEPSEEK, FULL, WINDOW, Caches, Image, Rig, prompt
 from lmcache_ascend.testing.rig.compat import since
@@ -34,6 +37,8 @@ def start(npu, monkeypatch):
     def close():
         while rigs:
             with rigs.pop() as rig:
+                if rig._is_dead:
+                    continue
                 rig.forget()
                 assert not len(rig.connector.scheduler.tracker)
                 assert not any(len(side.leases) for side in sides(rig))
@@ -212,15 +217,41 @@ def test_a_rank_that_does_not_answer_costs_one_timeout(start, log):
     assert sum("LMCache does not answer" in line for line in log) == 1
 
 
-def test_a_failed_save_is_a_later_miss(start, npu, log):
+@pytest.fixture
+def lose_device(monkeypatch):
+    """Makes the next wait for a stream fail. `fail_copies` spares the stream that the model uses."""
+
+    def lose_device():
+        stream = type(torch.npu.current_stream())
+        synchronize = stream.synchronize
+
+        def fail(self):
+            monkeypatch.setattr(stream, "synchronize", synchronize)
+            synchronize(self)
+            raise RuntimeError("the device is lost")
+
+        monkeypatch.setattr(stream, "synchronize", fail)
+
+    return lose_device
+
+
+def test_a_failed_save_is_a_later_miss(start, lose_device, log):
     rig = start()
     side = sides(rig)[0]
-    rig.hooks.listeners.append(lambda call: npu.set(fail_copies=call.hook == "start_load_kv"))
-    rig.generate(LONG)
-    rig.hooks.listeners.pop()
+    lose_device()
+    assert rig.generate(LONG).answered
     assert any("A save failed" in line for line in log)
     assert side.engine.lookup(LONG) == 0
     assert (restored(rig), restored(rig)) == (0, HIT)
+
+
+def test_the_model_never_reads_a_load_that_the_device_failed(start, lose_device):
+    rig = warm(start())
+    lose_device()
+    request = rig.add(LONG, 2)
+    with pytest.raises(LoadFailed, match="the device is lost"):
+        rig.run()
+    assert request.restored == HIT and not request.output
 
 
 def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
@@ -249,13 +280,15 @@ def test_kv_events_name_vllms_hashes(start):
     [
         ({"lmcache.enable_blending": True}, "Remove enable_blending"),
         ({"lmcache.enable_controller": True}, "controller_pull_url is required"),
-        ({"lmcache.cache_policy": "best"}, "does not start.*best"),
+        ({"lmcache.cache_policy": "best"}, "does not start.*BEST"),
         ({"skip_last_n_tokens": "-3"}, "must be a number of tokens"),
     ],
 )
 def test_a_wrong_configuration_stops_start_up(start, config, message):
     with pytest.raises(SettingsError, match=message):
         start(extra_config=config)
+    storage_threads = [thread for thread in threading.enumerate() if "storage" in thread.name]
+    assert all(thread.daemon for thread in storage_threads)  # any other would hang the exit
 
 
 @needs("0.18", "a connector for several groups")

@@ -48,7 +48,8 @@ class PagedNpuConnector(GPUConnectorInterface):
         layers = [self._tensors_of(layer) for layer in kv_caches]
         self._cache = PagedCache(layers, self.use_mla, self._copier_setting)
         self.kvcaches, self._addresses = kv_caches, _addresses(kv_caches)
-        self._buffer = torch.empty(0, dtype=torch.uint8, device=self._cache.device)
+        self.device: torch.device = self._cache.device
+        self._buffer = torch.empty(0, dtype=torch.uint8, device=self.device)
         dtypes = {tensor.dtype for layer in layers for tensor in layer}
         self.dtype: torch.dtype = dtypes.pop() if len(dtypes) == 1 else torch.uint8
         self.copier = self._cache.copier
@@ -129,18 +130,18 @@ class PagedNpuConnector(GPUConnectorInterface):
             raise ValueError(f"slot_mapping has {len(slots)} slots for {max(ends)} tokens")
         with self._lock:
             self.initialize_kvcaches_ptr(**kwargs)
-            with torch.inference_mode(), acl.OnDevice(self._cache.device.index):
+            with torch.inference_mode(), acl.OnDevice(self.device.index):
                 try:
                     for memory_obj, start, end in zip(memory_objs, starts, ends, strict=True):
                         spans = self._cache.spans_of_slots(slots[start:end])
                         copy(memory_obj, self._buffer_for(end - start), spans)
                 finally:
-                    torch.npu.current_stream(self._cache.device).synchronize()
+                    torch.npu.current_stream(self.device).synchronize()
 
     def _buffer_for(self, num_tokens: int) -> torch.Tensor:
         nbytes = num_tokens * self._cache.token_bytes
         if len(self._buffer) < nbytes:
-            self._buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._cache.device)
+            self._buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         return self._buffer[:nbytes]
 
     def _tensors_of(self, layer: LayerCache) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ runtime plugins and the health monitor. Only what this connector must choose is 
 """
 
 import dataclasses
+import threading
 from typing import Any
 
 import torch
@@ -49,13 +50,20 @@ class Services(VllmServiceFactory):
     def start(self) -> LMCacheManager:
         """Raises SettingsError if LMCache cannot start, which it would only log."""
         manager = LMCacheManager(self.lmcache_config, self)
-        manager.post_init()
+        # LMCache's storage thread would keep the process from ending if a backend fails to start,
+        # or if vLLM calls no `shutdown`. A thread that a daemon starts is a daemon too.
+        starter = threading.Thread(target=self._start_storage, args=(manager,), daemon=True)
+        starter.start()
+        starter.join()
         if manager._init_failed:
             manager.stop_services()
             cause = manager._init_failed_reason.strip().splitlines()[-1]
             raise SettingsError(f"LMCache's engine does not start with its configuration: {cause}")
         manager.start_services()
         return manager
+
+    def _start_storage(self, manager: LMCacheManager) -> None:
+        manager.post_init()
 
     def get_engine_instance_id(self) -> str:
         return f"{self.metadata.engine_id}-{self.role}-{self.metadata.worker_id}"
@@ -80,6 +88,10 @@ class WorkerServices(Services):
             kv_dtype=npu.dtype,
             use_mla=npu.use_mla,
         )
+
+    def _start_storage(self, manager: LMCacheManager) -> None:
+        torch.npu.set_device(self._npu.device)  # a new thread would pin memory through device 0
+        super()._start_storage(manager)
 
     def get_or_create_lmcache_engine(self) -> LMCacheEngine:
         # The engine broadcasts only in `retrieve`, which leases take the place of.
