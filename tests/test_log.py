@@ -25,4 +25,5 @@ def test_no_module_makes_a_logger_of_its_own():
         for path in PACKAGE.rglob("*.py")
         if "logger = " in (text := path.read_text()) and "logger = get_logger(" not in text
     ]
-    assert makers == ["log.py"]
+    # The device operations run in LMCache's server, which sets up no vLLM logger.
+    assert sorted(makers) == ["integration/lmcache/device_ops.py", "log.py"]

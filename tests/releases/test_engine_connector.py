@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+import zmq
 
 from lmcache_ascend.config import SettingsError
 from lmcache_ascend.integration.vllm import plugin
@@ -209,6 +210,27 @@ def test_lookups_in_the_background_pass_a_request_over(start):
     check_crowd(rig, DEFAULT)
 
 
+def test_lookup_threads_end_before_their_sockets_close(start, monkeypatch):
+    """Closing a socket on which a thread waits can abort the process."""
+    rig = start(extra_config={"lmcache.enable_async_loading": True}, tensor_parallel_size=2)
+    owners = [side._manager.lookup_server for side in sides(rig)]
+    owners.append(rig.connector.scheduler._manager.lookup_client)
+    threads, close, waiting = (
+        {each.pull_socket: each.thread for each in owners},
+        zmq.Socket.close,
+        [],
+    )
+
+    def watched(socket, linger=None):
+        if socket in threads:
+            waiting.append(threads.pop(socket).is_alive())
+        close(socket, linger)
+
+    monkeypatch.setattr(zmq.Socket, "close", watched)
+    start()
+    assert waiting == [False] * 3
+
+
 def test_a_rank_that_does_not_answer_costs_one_timeout(start, log):
     config = {"lmcache.lookup_timeout_ms": 1000, "lmcache.blocking_timeout_secs": 1}
     rig = warm(start(extra_config=config))
@@ -219,7 +241,7 @@ def test_a_rank_that_does_not_answer_costs_one_timeout(start, log):
 
 @pytest.fixture
 def lose_device(monkeypatch):
-    """Makes the next wait for a stream fail. `fail_copies` spares the stream that the model uses."""
+    """Makes the next wait for a stream fail. `fail_copies` spares the model's stream."""
 
     def lose_device():
         stream = type(torch.npu.current_stream())

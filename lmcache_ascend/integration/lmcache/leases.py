@@ -56,8 +56,8 @@ class Leases:
                 _release(self._held.pop(lease))
 
     def close(self) -> None:
-        self._fetcher.shutdown(wait=False, cancel_futures=True)
         self.keep_only((), 1 << 63)
+        self._fetcher.shutdown(cancel_futures=True)  # no reply may come while its socket closes
 
     # What LMCache's lookup servers call, on their own threads.
 

@@ -24,6 +24,7 @@ _OUR_SETTINGS = (
     "consumer_saves",
     "force_skip_save",
 )
+_READ_HERE = (*_OUR_SETTINGS, "max_tokens_per_load")  # LMCache would warn of these
 _REFUSED = {
     "enable_blending": "blending changes answers",
     "enable_pd": "put a transfer connector beside this one, under MultiConnector",
@@ -106,7 +107,7 @@ def _load(extra_config: Mapping[str, Any]) -> LMCacheEngineConfig:
     overrides = {
         entry.name: entry.value
         for entry in sources.read(extra_config, {})
-        if entry.key.startswith("lmcache.") and hasattr(LMCacheEngineConfig, entry.name)
+        if entry.key.startswith("lmcache.") and entry.name not in _READ_HERE
     }
     config = load_engine_config_with_overrides(overrides=overrides)
     url = config.remote_config_url

@@ -42,7 +42,8 @@ class EngineScheduler:
         self._max_load = launch_line_value(extra_config, "lmcache.max_tokens_per_load")
         self._reader = HashingReader(setup, ChunkedTokenDatabase(config))
         self._reader.wait_for_fingerprint(START_SECONDS)
-        self._manager = Services(config, setup).start()
+        self._services = Services(config, setup)
+        self._manager = self._services.start()
         self.tracker = Tracker(setup.chunking)
         self._requests: dict[str, tuple[Request, TrackedRequest]] = {}
         self._unanswered: dict[int, int] = {}  # each lookup's first chunk, by lease
@@ -108,7 +109,7 @@ class EngineScheduler:
         self.finish_all()
 
     def close(self) -> None:
-        self._manager.stop_services()
+        self._services.stop(self._manager)
 
     def _known(self, request_id: str) -> Request | None:
         return self._requests[request_id][0] if request_id in self._requests else None

@@ -6,15 +6,20 @@ runtime plugins and the health monitor. Only what this connector must choose is 
 
 import dataclasses
 import threading
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import torch
+import zmq
 from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceFactory
 from lmcache.inprocess.v1.cache_engine import LMCacheEngine, LMCacheEngineBuilder
 from lmcache.inprocess.v1.config import LMCacheEngineConfig
+from lmcache.inprocess.v1.lookup_client import async_lookup_message as messages
 from lmcache.inprocess.v1.lookup_client.factory import LookupClientFactory
 from lmcache.inprocess.v1.manager import LMCacheManager
 from lmcache.inprocess.v1.metadata import LMCacheMetadata
+from lmcache.inprocess.v1.rpc_utils import get_zmq_rpc_path_lmcache
 
 from lmcache_ascend.config import SettingsError
 from lmcache_ascend.core.keys import digest
@@ -25,7 +30,10 @@ from lmcache_ascend.integration.vllm.setup import Setup
 
 
 class Services(VllmServiceFactory):
-    """The scheduler's. After `start`, the caller must call `manager.stop_services` in the end."""
+    """The scheduler's. After `start`, the caller must call `stop` in the end."""
+
+    # Where this process receives asynchronous lookups or answers, and a message that does nothing.
+    _INBOX, _NOTHING = "lookup_scheduler", messages.LookupResponseMsg("", 0)
 
     def __init__(self, config: LMCacheEngineConfig, setup: Setup, role: str = "scheduler") -> None:
         super().__init__(config, setup.vllm_config, role)
@@ -56,11 +64,31 @@ class Services(VllmServiceFactory):
         starter.start()
         starter.join()
         if manager._init_failed:
-            manager.stop_services()
+            self.stop(manager)
             cause = manager._init_failed_reason.strip().splitlines()[-1]
             raise SettingsError(f"LMCache's engine does not start with its configuration: {cause}")
         manager.start_services()
         return manager
+
+    def stop(self, manager: LMCacheManager) -> None:
+        """Keeps waking LMCache's thread for asynchronous lookups, so that it sees the end.
+
+        LMCache would close that thread's socket while it waits there, which aborts the process.
+        """
+        if not self.lmcache_config.enable_async_loading:
+            manager.stop_services()
+            return
+        rank = self.metadata.worker_id if self.role == "worker" else 0
+        path = get_zmq_rpc_path_lmcache(self.metadata.engine_id, self._INBOX, 0, rank)
+        stopper = threading.Thread(target=manager.stop_services, daemon=True)
+        with zmq.Context() as context, context.socket(zmq.PUSH) as inbox:
+            inbox.linger = 0
+            inbox.connect(f"ipc://{path}")
+            stopper.start()
+            while stopper.is_alive():
+                with suppress(zmq.Again):
+                    inbox.send(msgspec.msgpack.encode(self._NOTHING), zmq.NOBLOCK)
+                stopper.join(0.02)
 
     def _start_storage(self, manager: LMCacheManager) -> None:
         manager.post_init()
@@ -73,6 +101,7 @@ class Services(VllmServiceFactory):
 
 
 class WorkerServices(Services):
+    _INBOX, _NOTHING = "lookup_worker", messages.LookupCleanupMsg("")
     leases: Leases
 
     def __init__(

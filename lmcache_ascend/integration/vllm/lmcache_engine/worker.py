@@ -42,11 +42,11 @@ class EngineWorker:
             config.extra_config["remote_enable_mla_worker_id_as0"] = False
         config.enable_kv_events = False  # the scheduler makes them, with vLLM's hashes
         model = identity.model_identity(setup.vllm_config, setup.settings).result()
-        services = WorkerServices(
+        self._services = WorkerServices(
             config, setup, self.npu, keys.model_name(setup, model, fingerprint)
         )
-        self._manager = services.start()
-        self.engine, self.leases = self._manager.lmcache_engine, services.leases
+        self._manager = self._services.start()
+        self.engine, self.leases = self._manager.lmcache_engine, self._services.leases
         self._saves: list[Save] = []
         self._has_warned = False
 
@@ -77,7 +77,7 @@ class EngineWorker:
 
     def close(self) -> None:
         self.leases.close()
-        self._manager.stop_services()
+        self._services.stop(self._manager)
 
     def _read(self, kv_caches: Mapping[str, object]) -> tuple[layers.Layers, bytes]:
         setup = self._setup
