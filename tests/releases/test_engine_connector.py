@@ -2,12 +2,14 @@
 
 import os
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 import zmq
 
 from lmcache_ascend.config import SettingsError
+from lmcache_ascend.integration.lmcache.leases import DISK, MEMORY
 from lmcache_ascend.integration.vllm import plugin
 from lmcache_ascend.integration.vllm.worker import LoadFailed
 from lmcache_ascend.testing.connector import ENGINE_CONNECTOR
@@ -77,9 +79,12 @@ def test_hits_cancels_and_preemption(start, scheduler):
     rig.generate(LONG[:200])
     assert rig.generate(LONG, 4).restored == HIT - 128  # the device has half of the first chunk
 
+    # With no connector too, this scheduler dies on a cancelled request that waited for blocks.
+    all_must_fit = str(scheduler).startswith("BatchJobAware") and not since("0.35")
     for steps in range(4):
         rig.forget()
-        requests = [rig.add(prompt(900, seed=steps + 1), 50), rig.add(LONG, 50), rig.add(LONG, 9)]
+        prompts = [prompt(300 if all_must_fit else 900, seed=steps + 1), LONG, LONG]
+        requests = [rig.add(tokens, 50) for tokens in prompts[: 2 if all_must_fit else 3]]
         for _ in range(steps):
             rig.step()
         for request in requests:
@@ -113,6 +118,7 @@ def test_draft_layers_and_answers_are_restored(start, scheduler):
     first = rig.generate(LONG, 60)
     assert restored(rig) == HIT
     assert restored(rig, next_turn(first)) == 1024
+    assert restored(rig, LONG[:512] + prompt(300, seed=4)) == 256  # drafts saw the next token
 
 
 @each(PIPELINED[-1:])
@@ -156,10 +162,10 @@ def on_disk_only(folder):
 def written(rig, count):
     """The files of the last rank, in the order of the prompt's chunks."""
     for side in sides(rig):
-        entries = side.engine.storage_manager.storage_backends["LocalDiskBackend"].dict
+        entries = side.engine.storage_manager.storage_backends[DISK].dict
         eventually(lambda entries=entries: len(entries) == count)
     chunks = side.engine.token_database.process_tokens(LONG)
-    return [entries[key].path for _, _, key in chunks]
+    return [entries[key].path for _, _, key in chunks if key in entries]
 
 
 @pytest.mark.parametrize("in_background", [False, True], ids=["blocking", "async_loading"])
@@ -190,10 +196,94 @@ def test_a_hit_outlasts_a_clear_between_its_lookup_and_its_load(start):
 
 def test_a_prefix_longer_than_host_memory_is_restored_as_far_as_it_fits(start, tmp_path):
     config = on_disk_only(tmp_path) | {"lmcache.max_local_cpu_size": 2.5 * CHUNK_GIB}
-    config["lmcache.extra_config"] = {"force_store_wait": True}
-    rig = warm(start(extra_config=config, max_num_batched_tokens=256))
-    written(rig, 3)
+    rig = start(extra_config=config)
+    fill_disk(rig)
     assert restored(rig) == 512
+
+
+def fill_disk(rig):
+    """A chunk at a time, since a save that finds host memory full is dropped."""
+    for count in 1, 2, 3:
+        warm(rig, LONG[: 256 * count + 1])
+        written(rig, count)
+        eventually(lambda: sides(rig)[0].leases._room(2) == 2)
+
+
+def test_pinned_chunks_shorten_a_hit_that_needs_their_room(start, tmp_path):
+    config = {"lmcache.local_cpu": True, "lmcache.max_local_cpu_size": 3.5 * CHUNK_GIB}
+    rig = start(extra_config=on_disk_only(tmp_path) | config)
+    fill_disk(rig)
+    engine, pinned = sides(rig)[0].engine, prompt(300, seed=7)
+    warm(rig, pinned)
+    assert engine.lookup(pinned, search_range=[MEMORY], lookup_id="controller", pin=True) == 256
+    assert restored(rig) == 512
+    engine.lookup_unpin("controller")
+    eventually(lambda: sides(rig)[0].leases._room(3) == 3)
+    assert restored(rig) == HIT
+
+
+def test_a_lost_file_costs_no_host_memory(start, tmp_path):
+    config = on_disk_only(tmp_path) | {"lmcache.max_local_cpu_size": 3.5 * CHUNK_GIB}
+    rig = start(extra_config=config)
+    fill_disk(rig)
+    os.remove(written(rig, 3)[0])
+    assert restored(rig, LONG[:300]) == 0
+    written(rig, 3)
+    eventually(lambda: sides(rig)[0].leases._room(3) == 3)
+    assert restored(rig) == HIT
+
+
+def test_a_file_that_another_engine_rewrites_during_its_read_is_a_miss(start, tmp_path):
+    rig = warm(start(extra_config=on_disk_only(tmp_path)))
+    second = written(rig, 3)[1]
+    os.utime(second, (1, 1))
+    disk = sides(rig)[0].engine.storage_manager.storage_backends[DISK]
+    read_file = disk.read_file
+
+    def read_while_rewritten(key, buffer, path):
+        if path != second:
+            return read_file(key, buffer, path)
+        whole = Path(path).read_bytes()
+        with open(path, "wb") as file:
+            read_file(key, buffer, path)
+            return file.write(whole)
+
+    disk.read_file = read_while_rewritten
+    assert restored(rig) == 256
+
+
+def test_a_save_does_not_wait_for_room_that_a_waiting_request_holds(start, log):
+    config = {"lmcache.max_local_cpu_size": 3.5 * CHUNK_GIB}
+    config["lmcache.extra_config"] = {"force_store_wait": True}
+    rig = warm(start(extra_config=config, caches=Caches(num_blocks=12)))
+    requests = [rig.add(prompt(700, seed=3), 5), rig.add(LONG, 2)]
+    rig.run()
+    assert [request.restored for request in requests] == [0, HIT]
+    assert any("Ignoring force_store_wait" in line for line in log)
+
+
+def test_a_device_hit_does_not_save_again_what_only_a_remote_has(start, tmp_path):
+    remote = {"lmcache.local_cpu": False, "lmcache.remote_url": f"fs://host:0{tmp_path}"}
+    rig = start(extra_config=remote)
+    rig.generate(LONG)
+    eventually(lambda: sides(rig)[0].engine.lookup(LONG) == HIT)
+    stats = sides(rig)[0].engine.stats_monitor
+    saves = stats.store_request_id
+    assert rig.generate(LONG).restored == 0 and stats.store_request_id == saves
+    assert restored(rig) == HIT
+
+
+@needs("0.11", "lookups that may be deferred")
+def test_a_lookup_is_cancelled_through_lmcaches_wrappers(start):
+    wrapped = {"lmcache.enable_async_loading": True, "lmcache.enable_chunk_statistics": True}
+    rig = warm(start(extra_config=wrapped))
+    with sides(rig)[0].leases._lock:  # holds the worker's answer back
+        request = rig.add(LONG, 2)
+        waiting = rig.scheduler.requests[request.id]
+        assert rig.connector.get_num_new_matched_tokens(waiting, 0) == (None, False)
+        rig.connector.request_finished(waiting, [])
+    rig.abort(request)
+    assert restored(rig) == HIT
 
 
 @needs("0.11", "lookups that may be deferred")
@@ -281,7 +371,8 @@ def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
     file.write_text("chunk_size: 128\nuse_layerwise: true\npriority_limit: 0\ncache_policy: FIFO\n")
     environ = {"LMCACHE_CONFIG_FILE": str(file), "LMCACHE_MIN_RETRIEVE_TOKENS": "300"}
     line = {"lmcache.cache_policy": "LFU", "skip_last_n_tokens": 200}
-    rig = warm(start(extra_config=line | {"lmcache.max_tokens_per_load": 700}, environ=environ))
+    line["lmcache"] = {"max_tokens_per_load": 700}  # as vLLM's dotted options give it
+    rig = warm(start(extra_config=line, environ=environ))
     assert sides(rig)[0].engine.config.cache_policy == "LFU"
     assert [restored(rig, LONG[:end]) for end in (1000, 800, 500)] == [640, 512, 0]
     assert sum("Ignoring use_layerwise" in line for line in log) == 1
@@ -303,6 +394,11 @@ def test_kv_events_name_vllms_hashes(start):
         ({"lmcache.enable_blending": True}, "Remove enable_blending"),
         ({"lmcache.enable_controller": True}, "controller_pull_url is required"),
         ({"lmcache.cache_policy": "best"}, "does not start.*BEST"),
+        ({"lmcache.remote_serde": "cachegen"}, "Remove remote_serde"),
+        ({"lmcache.remote_url": "lm://127.0.0.1:1"}, "no backend for .*'lm://'"),
+        ({"lmcache.max_local_cpu_size": "20GB"}, "max_local_cpu_size must be a number of GiB"),
+        ({"lmcache.max_local_cpu_size": 0}, "max_local_cpu_size must be a number of GiB"),
+        ({"lmcache.chunk_size": 0}, "chunk_size must be a number of tokens"),
         ({"skip_last_n_tokens": "-3"}, "must be a number of tokens"),
     ],
 )

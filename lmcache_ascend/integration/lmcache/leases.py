@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from lmcache.inprocess.v1.cache_engine import LMCacheEngine
@@ -112,12 +114,9 @@ class Leases:
         try:
             engine.lookup(hashes=hashes, offsets=offsets, lookup_id=lookup_id, pin=True)
             for backend, found in self._sources(lookup_id, keys, objects):
-                wanted = found if backend == MEMORY else found[: self._room(objects)]
-                fetched = self._get(backend, lookup_id, wanted) if wanted else []
-                whole = self._count_whole(backend, wanted, fetched)
-                objects += fetched[:whole]
-                _release(fetched[whole:])
-                if whole < len(found):
+                whole = self._get_whole(backend, lookup_id, found)
+                objects += whole
+                if len(whole) < len(found):
                     return
         finally:
             engine.lookup_unpin(lookup_id)
@@ -154,37 +153,58 @@ class Leases:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._engine.storage_manager.loop)
         return future.result(self.config.blocking_timeout_secs)
 
-    def _room(self, objects: list[MemoryObj]) -> int:
-        """How many more chunks fit in host memory. A backend waits for ever for room it lacks."""
-        with self._lock:
-            held = {id(each) for lease in (objects, *self._held.values()) for each in lease}
-        budget = self._engine.storage_manager.local_cpu_backend.calculate_chunk_budget()
-        return max(0, int(budget) - len(held))
+    def _room(self, wanted: int) -> int:
+        """How many of so many chunks fit in host memory. A backend would wait for ever for more.
 
-    def _count_whole(
-        self, backend: str, keys: list[CacheEngineKey], fetched: list[MemoryObj | None]
-    ) -> int:
-        """How many of the leading objects arrived whole. The others that did not are removed."""
-        whole = len(fetched)
-        for index, (key, memory_obj) in enumerate(zip(keys, fetched, strict=False)):
+        Only allocating tells, since leases, the controller's pins and unfinished writes hold room.
+        """
+        metadata, memory = self._engine.metadata, self._engine.storage_manager.local_cpu_backend
+        allocate = partial(
+            memory.allocate, metadata.get_shapes(), metadata.get_dtypes(), busy_loop=False
+        )
+        trials = list(islice(iter(allocate, None), wanted))
+        _release(trials)
+        return len(trials)
+
+    def _get_whole(
+        self, backend: str, lookup_id: str, keys: list[CacheEngineKey]
+    ) -> list[MemoryObj]:
+        """The leading objects that arrive whole. A damaged one is removed, so it is saved again."""
+        stamps = [self._stamp(backend, key) for key in keys]
+        self._drop(backend, [key for key, stamp in zip(keys, stamps, strict=True) if stamp is None])
+        count = stamps.index(None) if None in stamps else len(keys)
+        keys = keys[: count if backend == MEMORY else self._room(count)]
+        fetched = self._get(backend, lookup_id, keys) if keys else []
+        whole: list[MemoryObj] = []
+        for index, (key, stamp, memory_obj) in enumerate(zip(keys, stamps, fetched, strict=False)):
             if memory_obj is None:
-                whole = min(whole, index)
-            elif memory_obj.get_size() != self._object_bytes or self._is_cut_short(backend, key):
-                whole = min(whole, index)
-                logger.warning("Dropping a chunk of the wrong size from %s.", backend)
-                with suppress(OSError):  # the backend has copied it into host memory too
-                    self._engine.storage_manager.remove(key, [MEMORY, backend])
+                continue
+            if memory_obj.get_size() != self._object_bytes or self._stamp(backend, key) != stamp:
+                self._drop(backend, [key])
+            elif index == len(whole):
+                whole.append(memory_obj)
+        _release(fetched[len(whole) :])
         return whole
 
-    def _is_cut_short(self, backend: str, key: CacheEngineKey) -> bool:
-        """The disk backend takes a short file for a whole one, and leaves the rest unwritten."""
+    def _stamp(self, backend: str, key: CacheEngineKey) -> int | None:
+        """When a chunk's file was written, 0 if the backend has no files, or None if it is damaged.
+
+        The disk backend takes a short file for a whole one. It also writes in place, so a file is
+        short for a moment while any engine that shares the folder saves that chunk again.
+        """
         if backend != DISK:
-            return False
+            return 0
         try:
-            path = self._engine.storage_manager.storage_backends[DISK].dict[key].path
-            return os.path.getsize(path) != self._object_bytes
+            stat = os.stat(self._engine.storage_manager.storage_backends[DISK].dict[key].path)
         except (KeyError, OSError):
-            return True
+            return None
+        return stat.st_mtime_ns if stat.st_size == self._object_bytes else None
+
+    def _drop(self, backend: str, keys: list[CacheEngineKey]) -> None:
+        for key in keys:
+            logger.warning("Dropping a chunk that is lost or damaged from %s.", backend)
+            with suppress(OSError):  # the backend may have copied it into host memory too
+                self._engine.storage_manager.remove(key, [MEMORY, backend])
 
 
 def _release(objects: Sequence[MemoryObj | None]) -> None:

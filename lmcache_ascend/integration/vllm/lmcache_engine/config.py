@@ -7,6 +7,7 @@ from typing import Any
 
 from lmcache.inprocess.v1.config import LMCacheEngineConfig, load_engine_config_with_overrides
 from lmcache.inprocess.v1.config_base import apply_remote_configs, fetch_remote_config
+from lmcache.inprocess.v1.storage_backend.connector import ConnectorManager
 
 from lmcache_ascend.config import Settings, SettingsError, sources
 from lmcache_ascend.config.load import pick_settings
@@ -53,9 +54,7 @@ def read_config(extra_config: Mapping[str, Any]) -> tuple[LMCacheEngineConfig, S
         raise SettingsError(
             f"LMCache refuses its configuration{f' ({file})' if file else ''}: {error!r}"
         ) from error
-    for name, reason in _REFUSED.items():
-        if getattr(config, name):
-            raise SettingsError(f"Remove {name}, which is not supported: {reason}.")
+    _check(config)
     return config, dataclasses.replace(
         settings,
         chunk_size=config.chunk_size,
@@ -97,10 +96,10 @@ def needs_default_connector(reason: str) -> SettingsError:
 
 def launch_line_value(extra_config: Mapping[str, Any], name: str) -> int:
     """A count of tokens that LMCache takes from the launch line alone, or 0."""
-    value = extra_config.get(name, 0)
+    value = {entry.key: entry.value for entry in sources.read(extra_config, {})}.get(name, 0)
     if not str(value).isdecimal():
         raise SettingsError(f"{name} is {value!r:.40}. It must be a number of tokens.")
-    return int(value)
+    return int(str(value))
 
 
 def _load(extra_config: Mapping[str, Any]) -> LMCacheEngineConfig:
@@ -116,7 +115,28 @@ def _load(extra_config: Mapping[str, Any]) -> LMCacheEngineConfig:
     return config
 
 
+def _check(config: LMCacheEngineConfig) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(config, name):
+            raise SettingsError(f"Remove {name}, which is not supported: {reason}.")
+    if config.remote_serde not in (None, "naive"):
+        raise SettingsError("Remove remote_serde, which is not supported: it changes answers.")
+    for name, unit in ("chunk_size", "tokens"), ("max_local_cpu_size", "GiB"):
+        if not isinstance(value := getattr(config, name), int | float) or not value > 0:
+            raise SettingsError(
+                f"{name} must be a number of {unit} above 0, with no unit after it."
+            )
+    if url := config.remote_url:
+        adapters = ConnectorManager(url, None, None, config).adapters
+        if not any(adapter.can_parse(url) for adapter in adapters):
+            scheme = url.partition("://")[0][:20] if "://" in url else ""
+            raise SettingsError(f"LMCache has no backend for remote_url's scheme, '{scheme}://'.")
+
+
 def _reset_ignored(config: LMCacheEngineConfig) -> Iterator[str]:
+    if config.get_extra_config_value("force_store_wait", False):
+        config.extra_config = config.extra_config | {"force_store_wait": False}
+        yield "Ignoring force_store_wait: a save would wait for room that only a later step frees."
     for name, reason in _IGNORED.items():
         if value := getattr(config, name):
             setattr(config, name, False if value is True else None)

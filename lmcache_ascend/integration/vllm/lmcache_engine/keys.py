@@ -1,8 +1,8 @@
 """Makes LMCache's keys cover all that decides a chunk's bytes.
 
 LMCache hashes token ids alone. A request's salt, adapter and images are folded into those ids here,
-so a request with none of them keeps the hashes that LMCache's controller computes. What is the
-same for a whole rank goes into the keys' model name.
+as are the tokens that a draft model looks ahead to. A request with none of them keeps the hashes
+that LMCache's controller computes. What is the same for a whole rank goes into the model name.
 """
 
 from collections.abc import Sequence
@@ -29,8 +29,10 @@ def chunk_hash(key: bytes) -> int:
 class HashChain(KeyChain):
     """A request's chunk hashes, as the tracker's keys."""
 
-    def __init__(self, database: ChunkedTokenDatabase, reset_salt: bytes, inputs: Inputs) -> None:
-        super().__init__(b"", inputs, database.chunk_size)
+    def __init__(
+        self, database: ChunkedTokenDatabase, reset_salt: bytes, inputs: Inputs, lookahead: int
+    ) -> None:
+        super().__init__(b"", inputs, database.chunk_size, lookahead)
         self._database = database
         # What to fold into the token at each position. The chain carries it to every later chunk.
         self._folded = [(item.offset, b"%d " % item.length + item.digest) for item in inputs.items]
@@ -38,11 +40,14 @@ class HashChain(KeyChain):
             self._folded.append((0, digest(reset_salt, inputs.head)))
 
     def hashed_ids(self, tokens: Sequence[int], end_chunk: int) -> list[int]:
-        ids = list(tokens[: end_chunk * self._chunk_tokens])
+        size, lookahead = self._chunk_tokens, self._lookahead_tokens
+        ids = list(tokens[: end_chunk * size + lookahead])
         for position, content in self._folded:
             if position < len(ids):
-                ids[position] = int.from_bytes(digest(b"%d" % ids[position], content)[:16], "big")
-        return ids
+                ids[position] = _fold(ids[position], content)
+        for end in range(size, end_chunk * size + 1, size) if lookahead else ():
+            ids[end - 1] = _fold(ids[end - 1], repr(ids[end : end + lookahead]).encode())
+        return ids[: end_chunk * size]
 
     def _extend(self, tokens: Sequence[int], end_chunk: int) -> None:
         chunks = self._database.process_tokens(self.hashed_ids(tokens, end_chunk), make_key=False)
@@ -55,4 +60,8 @@ class HashingReader(RequestReader):
         self._database = database
 
     def _chain(self, root: bytes, inputs: Inputs) -> HashChain:
-        return HashChain(self._database, self._reset_salt, inputs)
+        return HashChain(self._database, self._reset_salt, inputs, self._lookahead_tokens)
+
+
+def _fold(token_id: int, content: bytes) -> int:
+    return int.from_bytes(digest(b"%d" % token_id, content)[:16], "big")

@@ -1,9 +1,10 @@
 """The scheduler's side: the tracker's lookups go to LMCache, and its transfers into the plan."""
 
 import time
-from typing import cast
+from typing import Any, cast
 
 from lmcache.inprocess.v1.config import LMCacheEngineConfig
+from lmcache.inprocess.v1.lookup_client.lmcache_async_lookup_client import LMCacheAsyncLookupClient
 from lmcache.inprocess.v1.token_database import ChunkedTokenDatabase
 
 from lmcache_ascend.core.actions import (
@@ -162,7 +163,7 @@ class EngineScheduler:
                 self._announce(action)
             elif isinstance(action, CancelLookup) and action.lease in self._unanswered:
                 del self._unanswered[action.lease]
-                self._manager.lookup_client.cancel_lookup(str(action.lease))
+                _unwrapped(self._manager.lookup_client).cancel_lookup(str(action.lease))
 
     def _announce(self, save: Save) -> None:
         if self._config.enable_kv_events and kv_events.HAS_MEDIUM:
@@ -171,3 +172,10 @@ class EngineScheduler:
                 start, end = each.chunk * chunking.tokens, (each.chunk + 1) * chunking.tokens
                 if event := kv_events.block_stored(request, start, end, chunking.boundary):
                     self._events.append(event)
+
+
+def _unwrapped(client: Any) -> LMCacheAsyncLookupClient:
+    """LMCache's wrappers, for statistics and for a limit on hits, do not pass a cancel on."""
+    while not isinstance(client, LMCacheAsyncLookupClient):
+        client = client.actual_lookup_client
+    return client

@@ -124,8 +124,9 @@ class EngineWorker:
         hashes = [keys.chunk_hash(each.key) for each in save.objects]
         chunks = engine.token_database.process_tokens(hashes=hashes, offsets=[size] * len(hashes))
         # The engine would copy a chunk that it has already, and only then drop it.
+        has_local_tier = engine.config.local_cpu or engine.config.local_disk
         stored, _ = engine.storage_manager.batched_contains(
-            [key for _, _, key in chunks], [MEMORY, DISK]
+            [key for _, _, key in chunks], [MEMORY, DISK] if has_local_tier else None
         )
         if new := save.objects[stored:]:
             slots = self._slots([block_id for each in new for block_id in each.block_ids])
