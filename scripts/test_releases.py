@@ -84,12 +84,13 @@ def main(argv: list[str]) -> int:
     known = [*sorted(older, key=lambda name: int(name.split(".")[1])), current]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("releases", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument("--older", action="store_true", help=f"by default, leave out {current}")
     parser.add_argument("--jobs", type=int, default=min(4, len(os.sched_getaffinity(0))))
     split = argv.index("--") if "--" in argv else len(argv)
     options = parser.parse_args(argv[:split])
     if unknown := [release for release in options.releases if release not in known]:
         parser.error(f"{', '.join(unknown)}: the releases are {', '.join(known)}")
-    releases = options.releases or known
+    releases = options.releases or (known[:-1] if options.older else known)
     jobs = max(1, min(options.jobs, len(releases)))
 
     with ThreadPoolExecutor(jobs) as pool:
