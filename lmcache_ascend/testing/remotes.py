@@ -64,7 +64,7 @@ def unshare(*namespaces: str) -> list[str]:
 
 
 def passes_in_own_network(request: pytest.FixtureRequest) -> bool:
-    """Runs the test again in a network of its own, as Mooncake listens on every interface.
+    """Runs the test again in a network of its own, for a server that listens everywhere.
 
     The test returns if this is true. It is false in that second run, where loopback is then up.
     """

@@ -12,7 +12,7 @@ from lmcache.inprocess.v1.storage_backend.connector import ConnectorManager
 from lmcache_ascend.config import Settings, SettingsError, sources
 from lmcache_ascend.config.load import pick_settings
 from lmcache_ascend.core.groups import Retention
-from lmcache_ascend.integration.vllm import plugin
+from lmcache_ascend.integration.vllm import names
 from lmcache_ascend.integration.vllm.compat.config import hosts_per_engine, world_size
 from lmcache_ascend.integration.vllm.setup import Setup
 
@@ -89,8 +89,8 @@ def fit_to_engine(config: LMCacheEngineConfig, setup: Setup) -> None:
 
 def needs_default_connector(reason: str) -> SettingsError:
     return SettingsError(
-        f"LMCacheAscendEngineConnector cannot serve this model: {reason}. "
-        f'Use the default connector: set "kv_connector" to "{plugin.NAME}".'
+        f"{names.ENGINE_NAME} cannot serve this model: {reason}. "
+        f'Use the default connector: set "kv_connector" to "{names.NAME}".'
     )
 
 
