@@ -25,6 +25,9 @@ _SETTINGS = (
     "tier_timeout",
     "eviction_policy",
     "tiers",
+    "max_age",
+    "tenant_quota",
+    "max_pinned",
 )
 # The variables that the remote tiers' clients read, by their prefixes.
 _VARIABLES = ("AWS_", "SSL_CERT_", "MC_", "MOONCAKE_", "LMCACHE_RESP_")

@@ -15,6 +15,7 @@ _POSITIONAL = (
     *_SHARED_WITH_LMCACHE,
     *("l2_adapters", "store", "store_dir", "lookup_timeout", "tier_timeout", "consumer_saves"),
     *("blocking_loads", "route", "copier", "weights_id", "strict", "notes", "sources"),
+    *("prefill_only", "eviction_policy", "tiers"),
 )
 MAY_HOLD_SECRETS = ("remote_url", "extra_config", "l2_adapters", "tiers")
 
@@ -57,6 +58,9 @@ class StoreSettings:
     tiers: values.TierSpecs = ()  # more tiers, each by name or module path
     lookup_timeout: values.Seconds = 1.0  # a request's wait for the host store
     tier_timeout: values.Seconds = 2.0  # its further wait for lower tiers; see `has_fixed_wait`
+    max_age: values.Age | None = None  # seconds for which KV is served after it was computed
+    tenant_quota: values.Share | None = None  # of the pool, and of each disk
+    max_pinned: values.Share = 0.25  # of the pool
 
     @property
     def has_lower_tier(self) -> bool:

@@ -22,6 +22,7 @@ _GIB_UNITS = {
     for power, letter in enumerate("mgt", -1)
     for suffix in ("", "b", "i", "ib")
 }
+_AGE_UNITS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def is_true(value: object) -> bool:
@@ -50,6 +51,11 @@ def _number(**units: float) -> BeforeValidator:
         return float(number) * (units.get(unit, math.nan) if unit else 1)  # NaN is in no range
 
     return BeforeValidator(scale)
+
+
+def _share(raw: object) -> float:
+    text = _text(raw).replace("\uff05", "%")  # the full-width sign of Chinese keyboards
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
 def _pool_gib(raw: object) -> object:
@@ -125,6 +131,16 @@ PoolGib = Annotated[
 ]
 Seconds = Annotated[
     float, Field(ge=0.001, le=3600, description=_TIME), _number(s=1, sec=1, ms=0.001)
+]
+Age = Annotated[
+    float,
+    Field(ge=1, le=3650 * 86400, description="a time from 1s to 3650d, such as 90s, 12h or 7d"),
+    _number(**_AGE_UNITS),
+]
+Share = Annotated[
+    float,
+    Field(gt=0, le=1, description="a share above 0 and up to 100%, such as 50% or 0.5"),
+    BeforeValidator(_share),
 ]
 RouteName = Annotated[
     str,

@@ -45,9 +45,12 @@ def owner_of(model_identity: bytes, cache_salt: str | None) -> bytes:
 
     Both are in the keys too, so requests with equal keys have the same owner.
     """
+    return digest(b"model", model_identity)[:MODEL_BYTES] + tenant_digest(cache_salt)
+
+
+def tenant_digest(cache_salt: str | None) -> bytes:
     salt = str(cache_salt).encode(errors="surrogatepass")
-    tenant = digest(b"tenant", salt)[:TENANT_BYTES] if cache_salt else bytes(TENANT_BYTES)
-    return digest(b"model", model_identity)[:MODEL_BYTES] + tenant
+    return digest(b"tenant", salt)[:TENANT_BYTES] if cache_salt else bytes(TENANT_BYTES)
 
 
 class KeyChain:

@@ -33,6 +33,7 @@ class MissReason(StrEnum):
     TOO_SHORT = "too_short"
     PARTIAL_CHUNK = "partial_chunk"
     EVICTED = "evicted"
+    EXPIRED = "expired"
     NO_ROOM = "no_room"
     NO_RESUME_POINT = "no_resume_point"
     LAYOUT_DIFFERS = "layout_differs"

@@ -3,7 +3,8 @@
 One object is one chunk of one group of one shard. Clients name chunks by their keys; the store
 knows each rank's shard from its `Attach`, and so which objects those are and how large.
 
-    scheduler:  Lookup -> LookupReply, then CancelLease if no load follows;  OnDevice
+    scheduler:  Lookup -> LookupReply, then CancelLease if no load follows;  OnDevice;
+                Pin, Unpin and Prefetch, for what a request asks
     worker:     Attach -> Share;  Reserve -> Reserved, then Commit;  Leased, then ReleaseLease
 
 Clients choose the ids, so that they can take a request back without waiting for its answer.
@@ -20,6 +21,7 @@ import msgspec
 
 from lmcache_ascend.core.groups import ObjectExtent
 from lmcache_ascend.core.labels import Role
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.core.transfers import Origin
 
 # Names the socket, so that releases whose messages differ run their stores side by side. A field
@@ -28,10 +30,12 @@ VERSION = 1
 NO_FD = -1
 NO_LEASE = -1  # the id of a `Lookup` that has no keys to lease
 MAX_SECONDS = 86400
+MAX_PIN_SECONDS = 30 * 86400
 
 Key = Annotated[bytes, msgspec.Meta(max_length=64)]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
+Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # since the epoch
 
 
 class ProtocolError(ValueError):
@@ -77,6 +81,7 @@ class Hello(Message, frozen=True):
     problem: str | None = None  # as a `SwitchOff`, from a client that connects only to give one
     device_chunks: int = 0  # the size of the device's cache, from a scheduler that can save again
     device_bytes: int = 0  # from a worker: the distinct KV that its host's devices can hold
+    pid: int | None = None  # in the client's own PID namespace. None from an earlier release
 
 
 class Welcome(Message, frozen=True):
@@ -86,6 +91,7 @@ class Welcome(Message, frozen=True):
     notes: tuple[str, ...] = ()  # for the engine's log, such as why the pool was shrunk
     pool_fd: int = NO_FD  # filled in by the client; whoever receives this message closes it
     recipe: str | None = None  # holds secrets, so the client takes it out; see `Recipe`
+    takes_hints: bool = False  # it knows `Pin`, `Unpin` and `Prefetch`, as earlier stores do not
 
 
 class Lost(Message, frozen=True):
@@ -159,6 +165,8 @@ class LookupReply(Message, tag="Found", frozen=True):
     tiers: list[str]  # for each leased chunk, the slowest `Medium` that it came from
     miss_reason: str | None  # a `MissReason`: why the hit ends before the last key
     is_exclusive: bool = False  # the store asks for `OnDevice`
+    computed_at: int = 0  # of the oldest leased KV, in nanoseconds since the epoch. 0 if unknown
+    fresh_seconds: float | None = None  # until that KV is older than `max_age`
 
 
 class OnDevice(Message, frozen=True):
@@ -168,6 +176,27 @@ class OnDevice(Message, frozen=True):
     """
 
     keys: list[Key]  # from a prompt's first chunk on
+
+
+class Pin(Message, frozen=True):
+    """Keep these chunks in memory for this long, stored already or not. It adds to a live pin."""
+
+    name: Key  # unique within the tenant
+    owner: Key
+    keys: list[Key]  # from a prompt's first chunk on
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_PIN_SECONDS)]
+
+
+class Unpin(Message, frozen=True):
+    name: Key
+    owner: Key
+
+
+class Prefetch(Message, frozen=True):
+    """Read this prefix from the lower tiers into memory. Nothing is leased, and nobody waits."""
+
+    keys: list[Key]  # from a prompt's first chunk on
+    origin: Origin
 
 
 class Leased(Message, frozen=True):
@@ -193,6 +222,7 @@ class NewObject(Record, frozen=True):
     chunk: Index
     group: int
     previous: Key = b""  # the key of the chunk before, which is then evicted after this one
+    computed_at: Nanoseconds | None = None  # 0 if unknown. An earlier release's None means now
 
 
 class Reserve(Message, frozen=True):
@@ -223,11 +253,14 @@ class Commit(Message, frozen=True):
 
 
 class Report(Message, frozen=True):
-    """An engine's counts since its last report, for `status`."""
+    """An engine's counts since its last report, for `status`. See `TokenCounts`."""
 
     asked_tokens: int
     hit_tokens: dict[str, int]  # by `Medium`
     missed_tokens: dict[str, int]  # by reason
+    device_tokens: int = 0
+    resumed_tokens: int = 0
+    near_miss_tokens: int = 0
 
 
 class Usage(Message, frozen=True):
@@ -256,6 +289,29 @@ class Clear(Message, frozen=True):
     """Empty host memory and the tiers that allow it. Answered by `Status` when that is done."""
 
 
+class Purge(Message, frozen=True):
+    """Remove some owners' KV from memory and the tiers. Answered by `Purged` when that is done."""
+
+    model: str | None = None  # a served name, or a model's digest in hex
+    owners: Owners = Owners()  # narrows that down
+    is_remote: bool = False  # also from the tiers that other hosts use
+    is_dry_run: bool = False
+
+
+class TierPurged(Record, frozen=True):
+    place: str
+    objects: int | None = None  # removed, or found by a dry run. None if the tier was left alone
+    nbytes: int | None = None  # None where the tier cannot tell
+    has_ownerless: bool | None = None  # some objects that name no owner stay. None if unknown
+    is_shared: bool = False
+    problem: str | None = None  # why some or all of the owners' objects may still be there
+
+
+class Purged(Message, frozen=True):
+    tiers: list[TierPurged]
+    models: list[str]  # the served names of all that was found, if a model was asked for
+
+
 class StepDown(Message, frozen=True):
     """Asks a store that an engine started to make way for one that an operator runs."""
 
@@ -267,6 +323,7 @@ class EngineStatus(Record, frozen=True):
     problem: str | None
     ranks: list[int]
     layouts: list[str]
+    pid: int | None = None  # of its scheduler, or of a worker if the scheduler is on another host
 
 
 class TierStatus(Record, frozen=True):
@@ -281,6 +338,38 @@ class TierStatus(Record, frozen=True):
     read_bytes_per_second: float | None = None  # as last measured
     is_too_slow: bool = False  # computing was faster than reading, when the two were last compared
     is_readable: bool | None = None  # whether it gives hits, despite any `problem`
+    eviction_age_seconds: float | None = None  # how long its latest victims had gone unused
+
+
+class Traffic(Record, frozen=True):
+    """The sum of some `Report`s."""
+
+    asked_tokens: int
+    hit_tokens: dict[str, int]
+    missed_tokens: dict[str, int]
+    device_tokens: int
+    resumed_tokens: int
+    near_miss_tokens: int
+
+
+class PinStatus(Record, frozen=True):
+    count: int
+    used_bytes: int
+    limit_bytes: int
+    cut_short: int  # pins that did not fit whole, since the store started
+
+
+class CurvePoint(Record, frozen=True):
+    factor: float  # of the tier's present size
+    size_bytes: int
+    hit_rate: float  # as the store's own: of the tokens that the devices lacked, from any tier
+
+
+class Curve(Record, frozen=True):
+    """The hit rates that the traffic would have had with other sizes of one medium."""
+
+    medium: str  # memory or disk
+    points: list[CurvePoint]  # smallest first, the present size among them
 
 
 class Status(Message, frozen=True):
@@ -299,6 +388,14 @@ class Status(Message, frozen=True):
     asked_tokens: int  # these three are the sums of the engines' reports
     hit_tokens: dict[str, int]
     missed_tokens: dict[str, int]
+    # An earlier release's store leaves out the rest.
+    models: dict[str, Traffic] = {}  # by served name, since the store started
+    recent: dict[str, Traffic] = {}  # the same, for the last `recent_seconds`
+    recent_seconds: float = 0.0
+    pins: PinStatus | None = None
+    curves: list[Curve] = []
+    max_age: float | None = None
+    tenant_quota: float | None = None
 
 
 class Channel(Protocol):

@@ -34,6 +34,7 @@ from lmcache_ascend.protocol.messages import (
     Welcome,
 )
 from lmcache_ascend.store.allocator import Allocator, Pool
+from lmcache_ascend.store.curve import Curves
 from lmcache_ascend.store.engines import Engine, Engines, Session
 from lmcache_ascend.store.events import KVEvents
 from lmcache_ascend.store.exclusive import Exclusivity
@@ -86,6 +87,7 @@ class Store:
         self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
         commit_seconds = _COMMIT_SHARE * settings.lookup_timeout
         context = LookupContext(self.memory, self.lower, clock, self.generation, commit_seconds)
+        self._curves = Curves(settings, pool.size, tiers, self.engines)
         self._exclusivity = Exclusivity(settings, pool.size, self.engines, counts)
         self._leases = Leases(context, self._outbox, self._stats, self._exclusivity)
         self._reservations = Reservations(
@@ -94,7 +96,8 @@ class Store:
 
     def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
-        match message, self.engines.sessions.get(connection):
+        sender = self.engines.sessions.get(connection)
+        match message, sender:
             case Lookup() as request, Session() as session:
                 self._leases.look_up(session, request)
             case ReleaseLease(lease), Session() as session:
@@ -126,6 +129,8 @@ class Store:
                 self._clear(connection)
             case _:
                 raise ProtocolError(f"{type(message).__name__} is out of place")
+        if sender is not None:
+            self._curves.observe(sender, message)
         return self._take_outgoing()
 
     def disconnect(self, connection: Hashable) -> list[Outgoing]:
@@ -172,6 +177,7 @@ class Store:
             asked_tokens=stats.asked_tokens,
             hit_tokens=dict(stats.hit_tokens),
             missed_tokens=dict(stats.missed_tokens),
+            curves=self._curves.status(),
         )
 
     def check_integrity(self) -> None:

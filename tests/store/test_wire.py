@@ -15,6 +15,9 @@ from lmcache_ascend.protocol.messages import (
     Attach,
     CancelLease,
     Commit,
+    Curve,
+    CurvePoint,
+    EngineStatus,
     Fetching,
     GroupShape,
     Hello,
@@ -23,15 +26,24 @@ from lmcache_ascend.protocol.messages import (
     Message,
     NewObject,
     OnDevice,
+    Pin,
+    PinStatus,
+    Prefetch,
     ProtocolError,
+    Purge,
+    Purged,
     Record,
     ReleaseLease,
     Report,
     Reserve,
     Shard,
     Share,
+    Status,
     SwitchOff,
+    TierPurged,
     TierStatus,
+    Traffic,
+    Unpin,
     Usage,
     Welcome,
 )
@@ -71,24 +83,32 @@ def test_messages_survive_any_cut_of_the_stream():
 
 def test_within_a_protocol_version_messages_only_gain_optional_fields_at_their_end():
     added = {
-        Hello: ("places", "problem", "device_chunks", "device_bytes"),
-        Welcome: ("recipe",),
+        Hello: ("places", "problem", "device_chunks", "device_bytes", "pid"),
+        Welcome: ("recipe", "takes_hints"),
+        NewObject: ("computed_at",),
+        Report: ("device_tokens", "resumed_tokens", "near_miss_tokens"),
+        EngineStatus: ("pid",),
+        Status: ("models", "recent", "recent_seconds", "pins", "curves", "max_age", "tenant_quota"),
         Lookup: ("device_keys", "is_repeat", "origin", "chunk_seconds", "can_defer"),
         Reserve: ("origin",),
         Usage: ("unwritten_objects",),
-        LookupReply: ("is_exclusive",),
+        LookupReply: ("is_exclusive", "computed_at", "fresh_seconds"),
         TierStatus: (
             "can_clear",
             "unwritten_objects",
             "read_bytes_per_second",
             "is_too_slow",
             "is_readable",
+            "eviction_age_seconds",
         ),
     }
+    # These go only to a peer that has asked for them, or inside a field that was added.
+    later = (OnDevice, Fetching, Pin, Unpin, Prefetch, Purge, Purged, TierPurged)
+    later += (Traffic, PinStatus, Curve, CurvePoint)
     renamed = {"NewObject": "Wanted", "extent": "cut"}  # only a message's tag is sent by name
 
     def fields(kind):
-        if kind in (OnDevice, Fetching):  # sent only to a peer that has asked for them
+        if kind in later:
             return []
         names = [field for child in kind.__subclasses__() for field in fields(child)]
         new = added.get(kind, ())

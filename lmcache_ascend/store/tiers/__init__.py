@@ -10,14 +10,25 @@ prefetch.py, reader.py   whose turn it is to read, and the way into the pool, ti
 """
 
 from lmcache_ascend.core.labels import Medium
-from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Tier, TierCapabilities, Use
+from lmcache_ascend.core.owners import Owners
+from lmcache_ascend.store.tiers.base import (
+    Item,
+    NoRoom,
+    ReadResult,
+    Removed,
+    Tier,
+    TierCapabilities,
+    Use,
+)
 from lmcache_ascend.store.tiers.format import trailer, unpack
 
 __all__ = [
     "Item",
     "Medium",
     "NoRoom",
+    "Owners",
     "ReadResult",
+    "Removed",
     "Tier",
     "TierCapabilities",
     "Use",

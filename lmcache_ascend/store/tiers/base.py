@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lmcache_ascend.config import hide_secrets
 from lmcache_ascend.config.tiers import TierSpec
 from lmcache_ascend.core.labels import Medium
+from lmcache_ascend.core.owners import Owners
 
 
 @dataclass(slots=True)
@@ -35,6 +36,14 @@ class ReadResult(enum.Enum):
     DAMAGED = enum.auto()  # wrong bytes were read. The object is counted, and deleted if it can be
 
 
+class Removed(NamedTuple):
+    """What `purge` has deleted, or would."""
+
+    objects: int
+    nbytes: int | None = None  # None if the tier cannot tell
+    has_ownerless: bool | None = None  # whether objects of format 1 stay. None if unknown
+
+
 class NoRoom(Exception):
     """From `write`: the tier works, but could make room only for the first `written` items."""
 
@@ -57,6 +66,8 @@ class TierCapabilities:
     max_reads: int = 8  # calls of `read` at once
     max_writes: int = 1  # calls of `write` at once
     batch_bytes: int = 16 << 20  # for one `read` or `write`, unless a single object is larger
+    can_purge: bool = False  # it can find an owner's objects, and so has `purge`
+    can_expire: bool = False  # it has `expire`
 
     @property
     def can_clear(self) -> bool:
@@ -77,8 +88,9 @@ class Tier(ABC):
 
     capabilities: TierCapabilities
     spec: TierSpec  # what the settings say of this tier. Set once the constructor has returned
-    used_bytes: int | None = None  # these two are for `status`. None if the tier cannot tell
+    used_bytes: int | None = None  # these three are for `status`. None if the tier cannot tell
     limit_bytes: int | None = None
+    eviction_age_seconds: float | None = None
 
     @abstractmethod
     def has(self, names: Sequence[bytes]) -> list[bool]:
@@ -105,6 +117,21 @@ class Tier(ABC):
 
     def clear(self) -> None:
         """Deletes every object."""
+        raise NotImplementedError
+
+    def purge(self, owners: Owners, is_dry_run: bool) -> Removed:
+        """Deletes, or only counts, each object whose name begins with one of these owners.
+
+        It may take long, and other calls go on meanwhile. If it raises, the tier stays in use.
+        """
+        raise NotImplementedError
+
+    def models(self) -> set[tuple[bytes, str]]:
+        """Each model's digest with the served names in its trailers, as a sample shows them."""
+        return set()
+
+    def expire(self, computed_before: int) -> int:
+        """Deletes each object that is older than this or of unknown age. Returns how many."""
         raise NotImplementedError
 
     def open(self) -> None:

@@ -34,6 +34,8 @@ def _check_capabilities(tier: Tier) -> None:
         "write": can.can_write,
         "delete": can.can_delete,
         "clear": can.can_clear,
+        "purge": can.can_purge,
+        "expire": can.can_expire,
     }
     for method, is_promised in promised.items():
         if is_promised and getattr(type(tier), method) is getattr(Tier, method):

@@ -22,6 +22,7 @@ _PLAIN = 0  # the only codec so far
 _TRAILER_1 = struct.Struct("<8sQQ32sQ")
 _FIELDS_2 = struct.Struct(f"{_TRAILER_1.format}{OWNER_BYTES}sQQQ{_LABEL_BYTES}s32x")
 _SEAL_BYTES = 8  # a checksum of `_FIELDS_2`, with its unused bytes
+TRAILER_2_BYTES = _FIELDS_2.size + _SEAL_BYTES
 
 
 class _Fields(NamedTuple):
@@ -52,12 +53,30 @@ class NameParts(NamedTuple):
         return cls(owner[:MODEL_BYTES].hex(), owner[MODEL_BYTES:].hex(), digest.hex())
 
 
+class Provenance(NamedTuple):
+    computed_at: int
+    model: str  # the served name, as `label_of` cuts it
+
+
+def label_of(model: str) -> str:
+    """What a trailer keeps of a served name."""
+    return _label(model).decode(errors="ignore")
+
+
+def provenance(found: bytes) -> Provenance | None:
+    """Reads an object's last `TRAILER_2_BYTES`. None unless they are an intact trailer."""
+    if len(found) != TRAILER_2_BYTES or found[_FIELDS_2.size :] != _seal(found[: _FIELDS_2.size]):
+        return None
+    fields = _Fields(*_FIELDS_2.unpack_from(found))
+    return Provenance(fields.computed_at, fields.model.rstrip(b"\0").decode(errors="ignore"))
+
+
 def has_owner(name: bytes) -> bool:
     return len(name) > _DIGEST_BYTES
 
 
 def trailer_bytes(name: bytes) -> int:
-    return _FIELDS_2.size + _SEAL_BYTES if has_owner(name) else _TRAILER_1.size
+    return TRAILER_2_BYTES if has_owner(name) else _TRAILER_1.size
 
 
 def trailer(item: Item) -> bytes:
@@ -66,7 +85,7 @@ def trailer(item: Item) -> bytes:
     checksum = xxhash.xxh3_64_intdigest(item.data)
     if not owner:
         return _TRAILER_1.pack(_MAGIC, 1, size, digest, checksum)
-    label = item.model.encode(errors="replace")[-_LABEL_BYTES:]
+    label = _label(item.model)
     fields = _FIELDS_2.pack(
         *_Fields(_MAGIC, 2, size, digest, checksum, owner, item.computed_at, size, _PLAIN, label)
     )
@@ -111,6 +130,10 @@ def copy(source: memoryview, target: memoryview) -> None:
     import numpy as np  # late, since a store listens before it imports anything heavy
 
     np.frombuffer(target, np.uint8)[: len(source)] = np.frombuffer(source, np.uint8)
+
+
+def _label(model: str) -> bytes:
+    return model.encode(errors="replace")[-_LABEL_BYTES:]
 
 
 def _seal(fields: bytes) -> bytes:
