@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lmcache_ascend.cli import status
+from lmcache_ascend.cli import findings
 from lmcache_ascend.core.labels import DropReason, MissReason
 from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG
 from lmcache_ascend.transfer.stats import METRICS
@@ -41,7 +41,7 @@ def test_the_architecture_page_names_real_files():
 
 
 def test_the_manual_and_status_explain_the_same_reasons_and_the_code_gives_each():
-    assert first_column("Why tokens miss") == set(status._REASONS) == set(MissReason)
+    assert first_column("Why tokens miss") == set(findings.REASONS) == set(MissReason)
     assert first_column("Why saves are dropped") == set(DropReason)
     sources = [path for path in (ROOT / "lmcache_ascend").rglob("*.py") if "cli" not in path.parts]
     code = "".join(path.read_text() for path in sources if path.name != "labels.py")

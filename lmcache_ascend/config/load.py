@@ -50,8 +50,21 @@ def load_settings(
 def pick_settings(names: Collection[str], extra_config: Mapping[str, Any]) -> Settings:
     """Reads only these settings, where LMCache reads the others. Raises SettingsError."""
     entries = (entry for entry in sources.read(extra_config, os.environ) if entry.name in names)
-    given: dict[str, Any] = {entry.name: _parse(entry) for entry in entries if not _is_blank(entry)}
-    return Settings(**given)
+    given = {entry.name: entry for entry in entries if not _is_blank(entry)}
+    values: dict[str, Any] = {name: _parse(entry) for name, entry in given.items()}
+    return Settings(**values, sources={name: entry.source for name, entry in given.items()})
+
+
+def pick_tier_settings() -> Settings:
+    """Reads only where the lower tiers are. Raises SettingsError."""
+    settings = pick_settings(
+        ("local_disk", "remote_url", "extra_config", "l2_adapters", "tiers"), {}
+    )
+    if (settings.remote_url or "").partition("://")[0] in remote_url.UNSUPPORTED_SCHEMES:
+        return dataclasses.replace(settings, remote_url=None)
+    if settings.remote_url:
+        _unused_remote_options(settings.remote_url, settings)  # raises for a wrong one
+    return settings
 
 
 def _is_anothers_policy(entry: Entry) -> bool:

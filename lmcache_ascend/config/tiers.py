@@ -43,7 +43,7 @@ def tier_specs(settings: StoreSettings) -> list[TierSpec]:
     """In the order of the settings. Raises ValueError if an entry of `tiers` is wrong."""
     specs = []
     if settings.local_disk and settings.max_local_disk_size > 0:
-        specs += _disks(settings.local_disk, settings.max_local_disk_size)
+        specs += _disks(settings.local_disk, settings)
     if settings.remote_url:
         specs.append(_remote(translate(settings.remote_url, settings.extra_config)[0], settings))
     specs += (_remote(adapter, settings) for adapter in settings.l2_adapters)
@@ -65,7 +65,7 @@ def _from_entry(entry: Mapping[str, Any], settings: StoreSettings) -> TierSpec:
             case {"path": str(path), "size_gib": size, **others} if not others:
                 with contextlib.suppress(ValueError):
                     if size_gib := TypeAdapter(Gib).validate_python(size):
-                        return _disk(path, size_gib)
+                        return _disk(path, size_gib, settings)
         raise ValueError('tiers: a disk takes a "path" and a "size_gib" above 0, and nothing else')
     if choice == "remote":
         try:
@@ -83,18 +83,22 @@ def _from_entry(entry: Mapping[str, Any], settings: StoreSettings) -> TierSpec:
     return TierSpec(choice, options, place, place)
 
 
-def _disks(directories: str, size_gib: float) -> list[TierSpec]:
+def _disks(directories: str, settings: StoreSettings) -> list[TierSpec]:
     """Each directory is a tier with an equal share of the size, so that each can fail alone."""
     paths = list(dict.fromkeys(map(os.path.abspath, directories.split(","))))
     stripe = "local_disk" if len(paths) > 1 else None
-    return [_disk(path, size_gib / len(paths), stripe) for path in paths]
+    size_gib = settings.max_local_disk_size / len(paths)
+    return [_disk(path, size_gib, settings, stripe) for path in paths]
 
 
-def _disk(directory: str, size_gib: float, stripe: str | None = None) -> TierSpec:
+def _disk(
+    directory: str, size_gib: float, settings: StoreSettings, stripe: str | None = None
+) -> TierSpec:
     directory = os.path.abspath(directory)
+    quota = {"tenant_quota": settings.tenant_quota} if settings.tenant_quota else {}
     return TierSpec(
         "disk",
-        {"directory": directory, "limit_bytes": int(size_gib * 2**30)},
+        {"directory": directory, "limit_bytes": int(size_gib * 2**30), **quota},
         place=os.path.join(directory, _DISK_FOLDER),
         description=f"{size_gib:g} GiB of disk in {directory}",
         stripe=stripe,

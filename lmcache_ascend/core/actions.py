@@ -1,5 +1,6 @@
 """What the tracker takes and returns. Its caller carries out each action, in order."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class LookupResult(NamedTuple):
     media: Sequence[str] = ()  # the `Medium` that each leased chunk came from
     miss_reason: str | None = None  # a `MissReason`, or a word that a newer store has added
     is_final: bool = True  # if not, a lower tier lacked room or time, and may yet give more
+    computed_at: int = 0  # of the oldest leased KV, in nanoseconds since the epoch. 0 if unknown
+    expires_at: float = math.inf  # when that KV passes `max_age`, on the clock that `ask` is given
 
 
 class CancelLookup(NamedTuple):
@@ -57,11 +60,17 @@ class CancelLookup(NamedTuple):
 
 
 class TokenCounts(NamedTuple):
-    """A request's tokens that the device lacked. Each is a hit or a miss."""
+    """A new request's tokens that the device lacked. Each is a hit or a miss.
+
+    As in vLLM, a preempted request is not counted again, since it would hit on its own saves.
+    """
 
     asked: int
     hit: Mapping[str, int]  # by `Medium`
     missed: Mapping[str, int]  # by `MissReason`
+    device: int = 0  # the device's own hit
+    near_misses: int = 0  # of the missed tokens, those that a smaller chunk would have hit
+    resumed: int = 0  # loaded for a preempted request
 
 
 Action = StartLookup | DeviceHit | CancelLookup | Load | Save | TokenCounts

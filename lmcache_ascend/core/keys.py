@@ -69,6 +69,11 @@ class KeyChain:
         self._lookahead_tokens = lookahead_tokens
         self._keys: list[bytes] = []
 
+    @property
+    def has_keys(self) -> bool:
+        """False for a request that bypasses the cache."""
+        return self._inputs.limit != 0
+
     def num_chunks(self, num_tokens: int) -> int:
         """How many chunks have a key once this many tokens are known."""
         if self._inputs.limit is not None:
@@ -79,6 +84,22 @@ class KeyChain:
         if end_chunk > len(self._keys):
             self._extend(tokens, end_chunk)
         return self._keys[first_chunk:end_chunk]
+
+    def key_before(self, tokens: Sequence[int], chunk: int) -> bytes:
+        """Names all that precedes this chunk, the salt included."""
+        chunk = min(chunk, self.num_chunks(len(tokens)))
+        return self.keys(tokens, chunk - 1, chunk)[0] if chunk else self._head
+
+    def all_keys(self, tokens: Sequence[int]) -> list[bytes]:
+        """Past the limit too, where a later prompt may have these keys. Never save under those."""
+        count = max(0, len(tokens) - self._lookahead_tokens) // self._chunk_tokens
+        return self.keys(tokens, 0, count if self.has_keys else 0)
+
+    def keys_of(self, tokens: Sequence[int]) -> list[bytes]:
+        """Those of another prompt, with the same salt, adapter and tags."""
+        other = KeyChain(b"", Inputs(), self._chunk_tokens, self._lookahead_tokens)
+        other._head = self._head
+        return other.all_keys(tokens)
 
     def _extend(self, tokens: Sequence[int], end_chunk: int) -> None:
         size, covered = self._chunk_tokens, self._chunk_tokens + self._lookahead_tokens

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lmcache_ascend.core.ages import Ages
 from lmcache_ascend.core.groups import Chunking, Retention
 from lmcache_ascend.core.keys import KeyChain
 from lmcache_ascend.core.resume_points import ResumePoint, ResumePoints
@@ -23,7 +24,9 @@ class Saver:
         tables: BlockTables,
         stored_chunks: int,
         wanted_points: Sequence[int],
+        ages: Ages | None = None,
     ) -> None:
+        self._ages = ages
         self._chunking = chunking
         self._chain = chain
         self._tokens = tokens
@@ -73,15 +76,16 @@ class Saver:
                 # A step with drafts puts a state in its block after sampling, which is too late
                 # for a save behind that step.
                 end = min(end, computed // chunking.tokens)
-        keys = [b"", *self._chain.keys(self._tokens, 0, end)]
+        keys, ages = [b"", *self._chain.keys(self._tokens, 0, end)], self._ages
         objects: list[ObjectToSave] = []
         for group in chunking.full_groups:
             size, table = chunking.extents[group].blocks_per_chunk, tables[group]
             for chunk in range(start, end):
                 block_ids = table[chunk * size : (chunk + 1) * size]
                 if NULL_BLOCK not in block_ids:
+                    time = ages.of(chunk) if ages else None
                     objects.append(
-                        ObjectToSave(keys[chunk + 1], chunk, group, keys[chunk], block_ids)
+                        ObjectToSave(keys[chunk + 1], chunk, group, keys[chunk], block_ids, time)
                     )
         if self.resume_points:
             points = range(start + 1, min(reached, end + 1) + 1)
@@ -110,7 +114,10 @@ class Saver:
     def _objects_at(self, found: ResumePoint, groups: Sequence[int]) -> list[ObjectToSave]:
         chunk = found.point - 1
         *_, previous, key = b"", *self._chain.keys(self._tokens, max(0, chunk - 1), found.point)
-        return [ObjectToSave(key, chunk, group, previous, found.blocks[group]) for group in groups]
+        time = self._ages.of(chunk) if self._ages else None
+        return [
+            ObjectToSave(key, chunk, group, previous, found.blocks[group], time) for group in groups
+        ]
 
     def _infer_tables(self) -> BlockTables:
         """Nulls the blocks that vLLM may have taken back."""

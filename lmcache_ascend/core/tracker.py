@@ -32,11 +32,20 @@ from lmcache_ascend.core.actions import (
     TokenCounts,
     TrackedRequest,
 )
+from lmcache_ascend.core.ages import Ages, DeviceAges
 from lmcache_ascend.core.groups import Chunking
 from lmcache_ascend.core.labels import MissReason
+from lmcache_ascend.core.near_misses import NearMisses
 from lmcache_ascend.core.resume_points import inner_points
 from lmcache_ascend.core.saving import Saver
-from lmcache_ascend.core.transfers import BlockTables, Load, Save, blocks_after, objects_to_load
+from lmcache_ascend.core.transfers import (
+    BlockTables,
+    Load,
+    Origin,
+    Save,
+    blocks_after,
+    objects_to_load,
+)
 
 # An offer is cancelled when the scheduler has not asked about it for this long, since its lease
 # pins host memory.
@@ -64,11 +73,17 @@ class _State:
     num_lookups: int = 0
     lookup: _Lookup | None = None  # while the request waits to be admitted
     saver: Saver | None = None  # while it runs
+    ages: Ages | None = None  # while it has blocks
+    has_run: bool = False
 
 
 class Tracker:
-    def __init__(self, chunking: Chunking, first_lease: int = 0) -> None:
-        self._chunking = chunking
+    def __init__(
+        self, chunking: Chunking, first_lease: int = 0, device_ages: DeviceAges | None = None
+    ) -> None:
+        """Without `device_ages`, its saves do not say when their KV was computed."""
+        self._chunking, self._device_ages = chunking, device_ages
+        self._near_misses = NearMisses(chunking)
         self._step = 0
         self._next_lease = first_lease
         self._states: dict[str, _State] = {}
@@ -140,6 +155,11 @@ class Tracker:
         state = self._states.get(request_id)
         return state.saver.saved_keys() if state and state.saver else []
 
+    def provenance(self, request_id: str) -> tuple[Origin | None, Ages | None]:
+        """Whose the request's KV is, and when it was computed."""
+        state = self._states.get(request_id)
+        return (state.request.origin, state.ages) if state else (None, None)
+
     def hit_tokens(self, request_id: str, tokens: int) -> dict[str, int]:
         """How a load of this many tokens divides between the media that held them."""
         state = self._states.get(request_id)
@@ -201,11 +221,11 @@ class Tracker:
         foreign_tokens = computed_tokens - state.local_tokens - (lookup.loaded_tokens or 0)
         # What another connector loads inside this step is not saved, since that load may yet fail.
         is_unproven = state.asked_in_step == self._step and foreign_tokens >= self._chunking.tokens
-        if state.request.saves and not is_unproven:
-            state.saver = self._new_saver(state.request, lookup, tables)
         if lookup.loaded_tokens is None:
             actions = self._settle(request_id, state, lookup, tables, 0)
-        state.lookup = None
+        if state.request.saves and not is_unproven:
+            state.saver = self._new_saver(state, lookup, tables)
+        state.lookup, state.has_run = None, True
         return actions
 
     def offer_snapshot(self, request_id: str, group: int, block_id: int, tokens: int) -> None:
@@ -257,7 +277,10 @@ class Tracker:
 
     def finish(self, request_id: str) -> list[Action]:
         state = self._states.pop(request_id, None)
-        return self._forget_lookup(state) if state else []
+        if state is None:
+            return []
+        self._leave_device(state)
+        return self._forget_lookup(state)
 
     def finish_all(self) -> list[Action]:
         return [action for request_id in list(self._states) for action in self.finish(request_id)]
@@ -271,7 +294,10 @@ class Tracker:
         """Whether the answer was not final, and the request has waited since for other reasons.
 
         Others overtake a request while it is looked up, so each repeat comes twice as late.
+        An answer whose KV has expired meanwhile is never kept.
         """
+        if lookup.result is not None and state.asked_at >= lookup.result.expires_at:
+            return True
         if lookup.result is None or lookup.result.is_final:
             return False
         return self._step - lookup.found_in_step >= 1 << state.num_lookups
@@ -284,7 +310,7 @@ class Tracker:
         is_repeat = state.num_lookups > 0
         state.num_lookups += 1
         actions = self._forget_lookup(state)
-        state.saver = None
+        self._leave_device(state)
         if not keys:
             state.lookup = _Lookup(None, first_chunk, LookupResult(None, first_chunk))
             if device_keys and not is_repeat:
@@ -314,6 +340,7 @@ class Tracker:
         """
         counts = self._count(state, lookup, tokens)
         load = self._load(request_id, state, lookup, tables, tokens) if tokens else None
+        state.ages = self._ages(state, lookup, tokens)
         lookup.loaded_tokens = tokens
         if load and load.lease is not None:
             del self._leases[load.lease]
@@ -332,15 +359,42 @@ class Tracker:
         objects = objects_to_load(chunking, tables, lookup.first_chunk, start, end)
         return Load(request_id, lookup.lease, result.offsets, list(objects))
 
-    def _new_saver(self, request: TrackedRequest, lookup: _Lookup, tables: BlockTables) -> Saver:
-        result = lookup.result or _UNANSWERED
+    def _ages(self, state: _State, lookup: _Lookup, loaded_tokens: int) -> Ages | None:
+        """A chunk that is partly computed counts as new, unless the device has its last block too.
+
+        vLLM computes a prompt's last block again in any case.
+        """
+        if (device_ages := self._device_ages) is None:
+            return None
+        request, size, local_tokens = state.request, self._chunking.tokens, state.local_tokens
+        keys, on_device = request.chain.all_keys(request.tokens), local_tokens // size
+        if local_tokens and len(request.tokens) - local_tokens <= self._chunking.boundary:
+            on_device += any(map(device_ages.knows, keys[on_device:]))
+        loaded_end = -(-(local_tokens + loaded_tokens) // size) if loaded_tokens else 0
+        loaded_at = (lookup.result or _UNANSWERED).computed_at
+        return device_ages.admit(keys, on_device, loaded_end, loaded_at)
+
+    def _leave_device(self, state: _State) -> None:
+        """The request has given up its blocks, which stay in the device's cache."""
+        if self._device_ages and state.ages and state.has_run:
+            self._device_ages.note(state.request.chain.all_keys(state.request.tokens), state.ages)
+        state.saver = state.ages = None
+
+    def _new_saver(self, state: _State, lookup: _Lookup, tables: BlockTables) -> Saver:
+        request, result = state.request, lookup.result or _UNANSWERED
         # The store was not asked for the chunks that the device has, and may lack them.
         stored_chunks = result.end_chunk if lookup.first_chunk == 0 else 0
         wanted_points = [result.known_chunk, end_chunk := self._max_end_chunk(request)]
         if self._chunking.has_snapshots:
             wanted_points += inner_points(end_chunk)
         return Saver(
-            self._chunking, request.chain, request.tokens, tables, stored_chunks, wanted_points
+            self._chunking,
+            request.chain,
+            request.tokens,
+            tables,
+            stored_chunks,
+            wanted_points,
+            state.ages,
         )
 
     def _hit_tokens(self, state: _State, lookup: _Lookup, tokens: int) -> dict[str, int]:
@@ -354,7 +408,10 @@ class Tracker:
         return by_medium
 
     def _count(self, state: _State, lookup: _Lookup, tokens: int) -> TokenCounts:
-        size, num_tokens = self._chunking.tokens, len(state.request.tokens)
+        if state.has_run:
+            return TokenCounts(0, {}, {}, resumed=tokens)
+        request, local_tokens = state.request, state.local_tokens
+        size, num_tokens = self._chunking.tokens, len(request.tokens)
         result, end = lookup.result or _UNANSWERED, state.local_tokens + tokens
         missed: dict[str, int] = {}
         # Each reason explains the tokens from where the last one ended.
@@ -370,7 +427,12 @@ class Tracker:
             if until > end:
                 missed[reason], end = until - end, until
         hit = self._hit_tokens(state, lookup, tokens)
-        return TokenCounts(num_tokens - state.local_tokens, hit, missed)
+        near_misses = 0
+        if request.hit_limit != 0:
+            near_misses = self._near_misses.count(
+                request.chain, request.tokens, local_tokens + tokens
+            )
+        return TokenCounts(num_tokens - local_tokens, hit, missed, local_tokens, near_misses)
 
     def _cancel(self, lookup: _Lookup) -> list[Action]:
         if lookup.lease is None or self._leases.pop(lookup.lease, None) is None:

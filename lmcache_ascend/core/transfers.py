@@ -58,6 +58,7 @@ class ObjectToSave(msgspec.Struct, frozen=True, gc=False):
     group: int
     previous_key: bytes  # of the chunk before; empty for the first
     block_ids: Sequence[int]
+    computed_at: int | None = None  # as in `NewObject`
 
 
 class Save(NamedTuple):

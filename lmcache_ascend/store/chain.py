@@ -46,6 +46,10 @@ class Chain(Generic[Item]):
             link.before = link.after = None
             link = after
 
+    @property
+    def is_empty(self) -> bool:
+        return self.end.after is self.end
+
     def __iter__(self) -> Iterator[Item]:
         item = self.end.after
         while item is not self.end:

@@ -28,12 +28,12 @@ _Moves = list[tuple[PoolRange, Hole]]
 
 
 class Compactor:
-    def __init__(self, allocator: Allocator, evict: Evict) -> None:
-        self._allocator, self._evict = allocator, evict
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._cursor: Link = allocator.chain.end  # the next stretch starts after it. Never a hole
         self._useless_bytes = 0  # free, but in holes that took no stretch's objects
 
-    def make_hole(self, size: int, evicted_bytes: int) -> Steps[bool]:
+    def make_hole(self, size: int, evicted_bytes: int, evict: Evict) -> Steps[bool]:
         """Ends with a hole of this size, or with False if pinned objects leave no place for one.
 
         `evicted_bytes` is what has been evicted for this object already.
@@ -45,7 +45,7 @@ class Compactor:
             may_evict_more = (
                 evicted_bytes < _EVICTED_SIZES * size and spare_bytes < SPARE_SHARE * allocator.size
             )
-            if (spare_bytes < size or may_evict_more) and (evicted := self._evict(1)) is not None:
+            if (spare_bytes < size or may_evict_more) and (evicted := evict(1)) is not None:
                 allocator.free(evicted)
                 evicted_bytes += sum(aligned(allocation.size) for allocation in evicted)
                 yield _EVICTION_WORK + len(evicted)

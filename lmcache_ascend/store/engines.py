@@ -64,6 +64,7 @@ class Engine:
             problem=self.problem and printable(self.problem),
             ranks=sorted(self.ranks),
             layouts=sorted(map(printable, layouts)),
+            pid=next((each for each in self.sessions if each.rank is None), first).hello.pid,
         )
 
     def _remove_rank(self, session: Session) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from lmcache_ascend.store.objects import Epoch, Node, NodeId
 from lmcache_ascend.store.tables import NodeTable, each_part
 
+_BATCH_NODES = 64
+
 
 class Index:
     def __init__(self) -> None:
@@ -53,6 +55,15 @@ class Index:
                 return nodes.popitem()[1]
             self._cleared.pop()
         return None
+
+    def batches(self) -> Iterator[list[Node]]:
+        """Each node that is here from the first batch to the last. The index may change between."""
+        for part in each_part(self.nodes.parts):
+            nodes = list(part.values())
+            while nodes:
+                batch = nodes[-_BATCH_NODES:]
+                del nodes[-_BATCH_NODES:]
+                yield [node for node in batch if (node.ready or node.pins) and not node.is_invalid]
 
     def all_nodes(self) -> Iterator[Node]:
         """Those that can be found, and those that wait for `pop_cleared`."""

@@ -4,8 +4,10 @@
                                                  -> a miss, which leaves no lease
 
 A granted lease pins its nodes. It never expires, since a rank may still be copying from them.
+A `Prefetch` is a lookup that nobody waits for, and whose lease ends as soon as it is granted.
 """
 
+import itertools
 import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -13,13 +15,24 @@ from dataclasses import dataclass
 import msgspec
 
 from lmcache_ascend.core.labels import MissReason
-from lmcache_ascend.protocol.messages import NO_LEASE, Fetching, Leased, Lookup, LookupReply
+from lmcache_ascend.protocol.messages import (
+    NO_LEASE,
+    Fetching,
+    Leased,
+    Lookup,
+    LookupReply,
+    Prefetch,
+)
 from lmcache_ascend.store.engines import Engine, Session
 from lmcache_ascend.store.exclusive import Exclusivity
 from lmcache_ascend.store.lookup import LookupContext, PrefixLookup, note_request
 from lmcache_ascend.store.objects import Node
 from lmcache_ascend.store.outbox import Outbox
 from lmcache_ascend.store.stats import StoreStats
+from lmcache_ascend.store.tiers.prefetch import PrefetchQueue
+
+_MAX_PREFETCHES = 256  # at a time. Further ones are dropped
+_PREFETCH_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -31,6 +44,10 @@ class _Lease:
     next_news: float  # when the requester is next told that it still waits
     reply: LookupReply | None = None  # None while it waits
 
+    @property
+    def is_prefetch(self) -> bool:
+        return self.lookup.request.lease < NO_LEASE
+
 
 class Leases:
     def __init__(
@@ -40,6 +57,9 @@ class Leases:
         self._context, self._outbox, self._stats = context, outbox, stats
         self._leases: dict[tuple[Engine, int], _Lease] = {}  # an id is unique within its engine
         self._deadlines: dict[_Lease, float] = {}  # of those that wait
+        self._prefetch_ids = itertools.count(NO_LEASE - 1, -1)
+        # A queue of their own, so that no request waits behind them, with half the bound.
+        self._prefetches = PrefetchQueue(context.memory.allocator.size // 2)
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -58,12 +78,28 @@ class Leases:
             self._refuse(requester, request)
             return
         holders = {engine.ranks[rank] for rank in request.ranks}
-        lookup = PrefixLookup(self._context, request, engine.required_by(holders), requester)
+        queue = self._prefetches if request.lease < NO_LEASE else self._context.lower.prefetch
+        lookup = PrefixLookup(self._context, request, engine.required_by(holders), requester, queue)
         is_paced = request.chunk_seconds is not None and request.tier_seconds > 0
         next_news = self._context.clock() + request.tier_seconds if is_paced else math.inf
         lease = _Lease(requester, holders, lookup, lookup.run(), next_news)
         self._leases[engine, request.lease] = lease
         self._advance(lease)
+
+    def prefetch(self, requester: Session, request: Prefetch) -> None:
+        """Waits for the tiers however slow they are beside the engine, up to a limit."""
+        ranks, has_room = tuple(requester.engine.ranks), len(self._prefetches) < _MAX_PREFETCHES
+        if ranks and has_room and not self._context.memory.only_stages:
+            lookup = Lookup(
+                next(self._prefetch_ids),
+                ranks,
+                0,
+                request.keys,
+                _PREFETCH_SECONDS,
+                origin=request.origin,
+                can_defer=True,
+            )
+            self.look_up(requester, lookup)
 
     def release(self, session: Session, lease_id: int) -> None:
         """This rank has finished reading. The lease ends with its last rank."""
@@ -83,10 +119,11 @@ class Leases:
         """Call it at a deadline, and whenever a save or a lower tier's task has ended."""
         prefetch = self._context.lower.prefetch
         while self._deadlines:
-            prefetch.has_admitted = False
-            for lease in list(self._deadlines):
+            prefetch.has_admitted = self._prefetches.has_admitted = False
+            # Prefetches come last, so that a tier's free thread goes to a request that waits.
+            for lease in sorted(self._deadlines, key=lambda lease: lease.is_prefetch):
                 self._advance(lease)
-            if not prefetch.has_admitted:
+            if not (prefetch.has_admitted or self._prefetches.has_admitted):
                 return
 
     def refuse_waiting(self, session: Session) -> None:
@@ -94,7 +131,8 @@ class Leases:
         for lease in list(self._deadlines):
             if session is lease.requester or session in lease.holders:
                 self._end(lease)
-                self._refuse(lease.requester, lease.lookup.request)
+                if not lease.is_prefetch:
+                    self._refuse(lease.requester, lease.lookup.request)
         self.resume()
 
     def release_all(self, session: Session) -> None:
@@ -127,6 +165,10 @@ class Leases:
         except StopIteration as stop:
             reply = lease.reply = stop.value
             self._deadlines.pop(lease, None)
+            if lease.is_prefetch:
+                return self._end(lease)
+            if reply.miss_reason == MissReason.EXPIRED:
+                self._context.lower.writer.replace(lease.requester, lease.lookup.request.origin)
             if reply.end_chunk == lease.lookup.request.first_chunk:
                 self._end(lease)
             else:

@@ -9,6 +9,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from lmcache_ascend.core.labels import Medium, MissReason
 from lmcache_ascend.protocol.messages import Lookup, LookupReply
@@ -19,6 +20,7 @@ from lmcache_ascend.store.objects import Node, NodeId, RequiredSpecs, StoredObje
 from lmcache_ascend.store.tiers.fetch.fetch import Fetch
 from lmcache_ascend.store.tiers.fetch.locator import Waits
 from lmcache_ascend.store.tiers.lower import LowerTiers
+from lmcache_ascend.store.tiers.prefetch import PrefetchQueue
 
 _FIRST_RETRY_SECONDS = 0.01
 _LAST_RETRY_SECONDS = 0.1
@@ -61,8 +63,15 @@ class PrefixLookup:
     """Chunks are counted from the request's first key. The caller must `close` it."""
 
     def __init__(
-        self, context: LookupContext, request: Lookup, required: RequiredSpecs, requester: Session
+        self,
+        context: LookupContext,
+        request: Lookup,
+        required: RequiredSpecs,
+        requester: Session,
+        queue: PrefetchQueue,
     ) -> None:
+        """If it reads from lower tiers, it takes its turn in `queue`."""
+        self._queue = queue
         self.request, self.required = request, required
         self.leased: list[Node] = []  # the hit, once `run` has ended
         self._context, self._memory, self._requester = context, context.memory, requester
@@ -115,7 +124,7 @@ class PrefixLookup:
         context, match, pause = self._context, self._match, _FIRST_RETRY_SECONDS
         deadline, progress = start + self.request.tier_seconds, (match.known, match.hits)
         if context.lower.readable:
-            self._fetch = Fetch(context.lower, match, self._requester, start)
+            self._fetch = Fetch(context.lower, self._queue, match, self._requester, start)
         while True:
             if self._fetch and not match.is_complete:
                 yield from self._fetch.run()
@@ -142,6 +151,8 @@ class PrefixLookup:
             groups = offsets.setdefault(spec.fingerprint, {})
             groups[spec.shape.group] = [node.ready[name].allocation.offset for node in nodes]
         known = max(match.known, self._fetch.known) if self._fetch else match.known
+        self.leased = chunks + resume_point
+        computed_at = min(map(attrgetter("computed_at"), self.leased), default=0)
         reply = LookupReply(
             lease=request.lease,
             generation=self._context.generation,
@@ -150,8 +161,9 @@ class PrefixLookup:
             offsets=offsets,
             tiers=self._fetch.media(hits) if self._fetch else [Medium.MEMORY.value] * hits,
             miss_reason=None if match.is_complete else self._miss_reason(known),
+            computed_at=computed_at,
+            fresh_seconds=self._memory.retention.fresh_seconds(computed_at) if hits else None,
         )
-        self.leased = chunks + resume_point
         if len(self.leased) == len(match.nodes):  # as for most hits, so the pins just pass on
             match.nodes = []
         else:

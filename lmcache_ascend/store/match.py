@@ -25,23 +25,30 @@ class Match:
     def scan(self, limit: int | None = None) -> None:
         """Finds and pins what memory has now of the first `limit` chunks."""
         get, required, keys = self._memory.index.nodes.get, self.required, self.request.keys[:limit]
-        nodes = []
+        nodes, expired, expired_before = [], [], self._memory.retention.expired_before
         if names := required.full_names:
             for chunk, key in enumerate(keys, self.request.first_chunk):
                 node = get(NodeId(key, chunk, False))
                 if node is None or not node.ready.keys() >= names:
                     break
+                if node.computed_at < expired_before:
+                    expired.append(node)
+                    break
                 nodes.append(node)
         self.known = self.hits = len(nodes) if required.full else len(keys)
         while required.tail and self.hits:
             node = get(self.node_id(self.hits - 1, True))
-            if node is not None and node.ready.keys() >= required.tail_names:
+            if node is not None and node.computed_at < expired_before:
+                expired.append(node)
+            elif node is not None and node.ready.keys() >= required.tail_names:
                 nodes.append(node)
                 break
             self.hits -= 1
         self._memory.pin(nodes)
         self.release()
         self.nodes = nodes
+        if expired:
+            self._memory.expire([node for node in expired if node.ready and not node.is_invalid])
 
     def release(self) -> None:
         """Unpins the nodes. The counts mean nothing until the next `scan`."""

@@ -5,8 +5,10 @@ pin_or_add -> reserve -> (the bytes are written) -> publish or abandon -> unpin
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from lmcache_ascend.config import StoreSettings
 from lmcache_ascend.store.allocator import Allocator, Evict
 from lmcache_ascend.store.compactor import Compactor
 from lmcache_ascend.store.events import KVEvents
@@ -23,8 +25,10 @@ from lmcache_ascend.store.objects import (
     aligned,
 )
 from lmcache_ascend.store.policy import EvictionPolicy
+from lmcache_ascend.store.policy.quota import Quota
+from lmcache_ascend.store.retention import Retention
 from lmcache_ascend.store.slices import Steps
-from lmcache_ascend.store.stats import Counts
+from lmcache_ascend.store.stats import Counts, EvictionAges
 
 # The most that one step does. Steps are what `slices.py` makes its slices of.
 _MAX_GRANTED_OBJECTS = 256
@@ -34,28 +38,37 @@ _MAX_EVICTED_OBJECTS = 512
 class MemoryTier:
     def __init__(
         self,
+        settings: StoreSettings,
         allocator: Allocator,
         policy: EvictionPolicy,
+        retention: Retention,
         events: KVEvents,
         counts: Counts,
-        only_stages: bool,
+        clock: Callable[[], float],
     ) -> None:
-        self.allocator, self.policy = allocator, policy
-        self.only_stages = only_stages  # for lower tiers: a node goes with its last pin
+        self.allocator, self.policy, self.retention = allocator, policy, retention
+        self.only_stages = not settings.local_cpu  # for lower tiers: a node goes with its last pin
+        self.retained = Counter[NodeId]()  # by how many of the requests' pins. See pins.py
+        self.eviction_ages = EvictionAges()
         self.index = Index()
         self.misses = MissHistory(self.index)
         self.num_objects = 0
         self.model_bytes: defaultdict[str, int] = defaultdict(int)  # quicker than a Counter
-        self._evictor = Evictor(policy, self.index)
-        self._compactor = Compactor(allocator, self._evict)
+        share = settings.tenant_quota
+        self._quota = None if share is None else Quota(int(share * allocator.size))
+        self._evictor = Evictor(policy, self.index, self._quota, self.retained)
+        self._compactor = Compactor(allocator)
         self._set_aside: set[StoredObject] = set()
-        self._events, self._counts = events, counts
+        self._events, self._counts, self._clock = events, counts, clock
 
     def pin_or_add(
         self, node_id: NodeId, previous_key: bytes, model: str, owner: bytes = b""
     ) -> Node:
         """Pins the node, which is added if need be and goes again at `unpin` if it stays empty."""
         node = self.index.nodes.parts[node_id.key[-1:]].get(node_id)
+        if node is not None and node.computed_at < self.retention.expired_before:
+            self.expire([node])
+            node = None
         if node is None:
             parent = None
             if node_id.is_resume_point:
@@ -86,7 +99,7 @@ class MemoryTier:
 
     def unpin(self, nodes: Sequence[Node]) -> None:
         """Takes nodes head first. With its last pin, each is offered for eviction or freed."""
-        kept, unwanted = [], []
+        kept, unwanted, now = [], [], self._clock()
         for node in reversed(nodes):
             node.pins -= 1
             if node.pins:
@@ -96,7 +109,7 @@ class MemoryTier:
             elif node.epoch.is_over:
                 continue  # `free_cleared` has yet to come to it
             elif node.ready and not self.only_stages:
-                node.is_candidate = True
+                node.is_candidate, node.released_at = True, now
                 kept.append(node)
                 if node.mark is not None:
                     node.mark.queue.extend([node.mark])
@@ -104,7 +117,7 @@ class MemoryTier:
                 self._remove(node)
                 unwanted += self._take_ranges(node)
         if kept:
-            self.policy.on_release(kept)
+            self._evictor.offer(kept)
         if unwanted:
             self.allocator.free(unwanted)
 
@@ -117,8 +130,12 @@ class MemoryTier:
         for size, group in itertools.groupby(wanted, _size):
             run, done = list(group), 0
             while done < len(run) and aligned(size) <= self.allocator.size:
-                batch = run[done : done + _MAX_GRANTED_OBJECTS]
-                count = yield from self._reserve_batch(batch, size, granted)
+                owner, room = run[done].node.owner, _MAX_GRANTED_OBJECTS
+                if self._quota:  # a batch is wholly within the quota, or wholly beyond it
+                    room = min(room, self._quota.room(owner, aligned(size)))
+                batch = run[done : done + (room or _MAX_GRANTED_OBJECTS)]
+                evict = partial(self._evict, None if room else owner)
+                count = yield from self._reserve_batch(batch, size, granted, evict)
                 done += count
                 if count < len(batch):
                     break
@@ -133,6 +150,8 @@ class MemoryTier:
             if not (node.ready or node.is_removed):
                 inserted.append(node)
             node.ready[stored.spec.name] = node.arriving.pop(stored.spec.name)
+            if stored.computed_at < node.computed_at:
+                node.computed_at = stored.computed_at
             self.model_bytes[node.model] += stored.allocation.size
         self.num_objects += len(objects)
         nodes = [stored.node for stored in objects]
@@ -146,7 +165,7 @@ class MemoryTier:
         """Frees these reserved objects, which nobody is writing any more."""
         for stored in objects:
             del stored.node.arriving[stored.spec.name]
-        self.allocator.free([stored.allocation for stored in objects])
+        self._free(objects)
 
     def set_aside(self, objects: Sequence[StoredObject]) -> None:
         """Lets others reserve these reserved objects anew. Their ranges stay until `take_back`."""
@@ -163,7 +182,7 @@ class MemoryTier:
                 stored.node.arriving[stored.spec.name] = stored
                 reserved.append(stored)
             else:
-                self.allocator.free([stored.allocation])
+                self._free([stored])
         return reserved
 
     def invalidate(self, nodes: Iterable[Node]) -> None:
@@ -172,6 +191,18 @@ class MemoryTier:
             if not node.is_invalid:
                 self._remove(node)
                 node.is_removed = True
+
+    def discard(self, nodes: Sequence[Node]) -> None:
+        """Takes nodes out of the index. One that is in use keeps its bytes until `unpin`."""
+        self.pin(nodes)
+        self.invalidate(nodes)
+        self.unpin(nodes)
+
+    def expire(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self._counts.expired_objects += len(node.ready)
+            self.misses.note_expired(node, node.ready)
+        self.discard(nodes)
 
     def clear(self) -> None:
         """Nothing is found from now on. The caller must then run `free_cleared`."""
@@ -190,6 +221,7 @@ class MemoryTier:
             node.ready.clear()
             node.arriving.clear()
             self._evictor.unmark(node)
+            node.quota_mark = None
 
     def check_integrity(self, pins: Counter[Node]) -> None:
         """Asserts that these are all the pins, and that every byte of the pool is accounted for."""
@@ -200,8 +232,8 @@ class MemoryTier:
             assert node.pins or not node.arriving, "a reservation has no holder"
             if not (node.pins or node.epoch.is_over):
                 assert node.ready, "an empty node is kept"
-                is_parent = node.id in self.index.child_counts
-                assert is_parent or node.is_candidate, "a node will never be evicted"
+                is_kept = node.id in self.index.child_counts or node.id in self.retained
+                assert is_kept or node.is_candidate, "a node will never be evicted"
         ready = [stored for node in nodes for stored in node.ready.values()]
         arriving = [stored for node in nodes for stored in node.arriving.values()]
         objects = [*ready, *arriving, *self._set_aside]
@@ -209,17 +241,19 @@ class MemoryTier:
         assert all(s.allocation.node is s.node for s in objects), "a range has the wrong node"
         assert all(stored.node.pins for stored in self._set_aside), "a range may be moved in use"
         assert self.num_objects == len(ready), "objects are miscounted"
+        if self._quota:
+            self._quota.check_integrity(objects)
 
     def _reserve_batch(
-        self, batch: list[AbsentObject], size: int, granted: list[StoredObject]
+        self, batch: list[AbsentObject], size: int, granted: list[StoredObject], evict: Evict
     ) -> Steps[int]:
         """Evicts once for all, then makes a hole for each that lacks one. Counts as `_grant`."""
         num_evicted, free_bytes = self._counts.evicted_objects, self.allocator.free_bytes
-        done = self._grant(batch, size, granted, self._evict)
+        done = self._grant(batch, size, granted, evict)
         yield 1 + done + self._counts.evicted_objects - num_evicted
         while done < len(batch):
             unused_bytes = max(0, self.allocator.free_bytes - free_bytes)  # of those evicted
-            if not (yield from self._compactor.make_hole(aligned(size), unused_bytes)):
+            if not (yield from self._compactor.make_hole(aligned(size), unused_bytes, evict)):
                 break
             count = self._grant(batch[done:], size, granted, evict=lambda _: None)
             done += count
@@ -238,23 +272,33 @@ class MemoryTier:
         allocations = self.allocator.allocate(size, len(absent), evict)
         for each, allocation in zip(absent, allocations, strict=False):
             node = allocation.node = each.node
-            stored = node.arriving[each.spec.name] = StoredObject(node, each.spec, allocation)
+            stored = StoredObject(node, each.spec, allocation, each.computed_at)
+            node.arriving[each.spec.name] = stored
             granted.append(stored)
+        if self._quota and allocations:
+            self._quota.count(granted[-len(allocations) :], 1)
         if len(allocations) == len(absent):
             return len(wanted)
         return wanted.index(absent[len(allocations)])
 
-    def _evict(self, wanted_bytes: int) -> list[PoolRange] | None:
+    def _free(self, objects: Sequence[StoredObject]) -> None:
+        if self._quota:
+            self._quota.count(objects, -1)
+        self.allocator.free([stored.allocation for stored in objects])
+
+    def _evict(self, full_owner: bytes | None, wanted_bytes: int) -> list[PoolRange] | None:
         """An `allocator.Evict`. What has been cleared goes before anything that can be found."""
         if self.index.has_cleared:
             node = self.index.pop_cleared()
             return [] if node is None else self._remove_cleared(node)
         evicted: list[PoolRange] = []
         while wanted_bytes > 0 and len(evicted) < _MAX_EVICTED_OBJECTS:
-            if (node := self._evictor.next_victim()) is None:
+            if (node := self._evictor.next_victim(full_owner)) is None:
                 if self._evictor.is_exhausted and not evicted:
                     return None
                 break
+            if not evicted and node.mark is None:  # one that a device holds goes at any age
+                self.eviction_ages.add(self._clock() - node.released_at)
             self.misses.note_evicted(node)
             if self._events.has_subscribers:
                 self._events.note((node,), is_stored=False)
@@ -286,6 +330,8 @@ class MemoryTier:
         for stored in node.ready.values():
             allocations.append(stored.allocation)
             self.model_bytes[node.model] -= stored.allocation.size
+        if self._quota:
+            self._quota.count(node.ready.values(), -1)
         node.ready.clear()
         self.num_objects -= len(allocations)
         return allocations

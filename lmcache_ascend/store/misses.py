@@ -38,6 +38,9 @@ class MissHistory:
     def note_damaged(self, node: Node, spec: ObjectSpec) -> None:
         self._note(_Absence(node.id, MissReason.DAMAGED, (spec.name,)))
 
+    def note_expired(self, node: Node, spec_names: Iterable[bytes]) -> None:
+        self._note(_Absence(node.id, MissReason.EXPIRED, (*spec_names,)))
+
     def note_stored(self, nodes: Iterable[Node]) -> None:
         parts = self._absences.parts
         for node in nodes:

@@ -15,6 +15,7 @@ from lmcache_ascend.protocol.messages import GroupShape, Shard
 from lmcache_ascend.store.chain import Chain, Link
 
 ALIGN_BYTES = 4096
+_NEVER = 2**63 - 1
 
 
 def aligned(size: int) -> int:
@@ -68,7 +69,7 @@ class Epoch:
 
 # The records below are structs, which are quick to make. A save makes some for every chunk.
 # The garbage collector does not see them, since one pass over a million would hold up the store.
-# So whoever drops a node must break its cycles: empty `ready` and `arriving`, and drop its `mark`.
+# So whoever drops a node must break its cycles: empty `ready` and `arriving`, and drop its marks.
 
 
 class NodeId(msgspec.Struct, frozen=True, gc=False):
@@ -94,8 +95,11 @@ class Node(Link):
     is_candidate: bool = False  # the eviction policy holds it
     is_removed: bool = False  # from the index and the policy while pinned; freed with its last pin
     epoch: Epoch = Epoch()  # the index sets its own
-    mark: "DeviceMark | None" = None
+    mark: "Mark | None" = None  # an engine will save it again, so it goes first. See exclusive.py
     batch: Any = None
+    quota_mark: "Mark | None" = None  # its place among its tenant's nodes. See policy/quota.py
+    computed_at: int = _NEVER  # of its oldest object, as in `StoredObject`
+    released_at: float = 0.0  # its last use, on the store's clock
 
     def __repr__(self) -> str:
         return f"Node({self.id}, pins={self.pins})"
@@ -114,11 +118,11 @@ class Node(Link):
         return self.ready.get(spec.name) or self.arriving.get(spec.name)
 
 
-class DeviceMark(Link):
-    """Says that an engine will save this node again, so that it goes first. See exclusive.py."""
+class Mark(Link):
+    """A node's place in a queue of victims other than the policy's."""
 
     node: Node
-    queue: "Chain[DeviceMark]"
+    queue: "Chain[Mark]"
 
 
 class PoolRange(Link):
@@ -133,11 +137,11 @@ class StoredObject(msgspec.Struct, eq=False, gc=False):
     node: Node
     spec: ObjectSpec
     allocation: PoolRange
+    computed_at: int = 0  # nanoseconds since the epoch, or 0 if unknown
     tier_bits: int = 0  # a bit for each lower tier that has the object, or soon will
     ownerless_bits: int = 0  # those of these tiers that have it under a name with no owner
     checked_at: float = 0.0  # when `tier_bits` was last known to be true
     used_at: int = 0  # the last use that lower tiers were told of, as in `tiers.Use`
-    computed_at: int = 0  # nanoseconds since the epoch, or 0 if unknown
 
 
 class AbsentObject(msgspec.Struct, gc=False):
@@ -145,3 +149,4 @@ class AbsentObject(msgspec.Struct, gc=False):
 
     node: Node
     spec: ObjectSpec
+    computed_at: int = 0  # for a read, the tier tells

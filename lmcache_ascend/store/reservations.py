@@ -8,7 +8,6 @@ copying to them. But once it is overdue others may save its objects too, so that
 does not make a prefix miss for everyone.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -69,8 +68,17 @@ class Reservations:
         absent: list[AbsentObject] = []
         positions: dict[tuple[Node, bytes], int] = {}  # in the request, of the absent objects
         owner = request.origin.owner if request.origin else b""
+        retention = self._memory.retention
+        now, oldest_kept = retention.time_ns(), retention.oldest_kept(owner, session.model)
         for position, new in enumerate(request.objects):
             if (spec := session.specs.get(new.group)) is None:
+                continue
+            computed_at = new.computed_at
+            if computed_at is None or computed_at > now:
+                computed_at = now
+            elif computed_at < oldest_kept:
+                offsets[position] = NoOffset.PRESENT  # so that the rank neither writes nor warns
+                self._counts.stale_objects += 1
                 continue
             node_id, name = NodeId(new.key, new.chunk, spec.is_resume_point), spec.name
             node = self._memory.pin_or_add(node_id, new.previous, session.model, owner)
@@ -78,7 +86,7 @@ class Reservations:
             if name in node.ready or name in node.arriving or (node, name) in positions:
                 offsets[position] = NoOffset.PRESENT
             else:
-                absent.append(AbsentObject(node, spec))
+                absent.append(AbsentObject(node, spec, computed_at))
                 positions[node, name] = position
         reservation.answering = self._answer(reservation, absent, positions, offsets)
         self._unanswered.append(reservation.answering)
@@ -98,9 +106,6 @@ class Reservations:
             reservation.answering.close()
             written = False  # the rank cannot know where to write
         if written:
-            now = time.time_ns()
-            for stored in granted:
-                stored.computed_at = now
             self._memory.publish(granted)
             self._counts.saved_objects += len(granted)
             specs = [*session.specs.values()]

@@ -23,13 +23,17 @@ from lmcache_ascend.protocol.messages import (
     Lookup,
     Message,
     OnDevice,
+    Pin,
+    Prefetch,
     ProtocolError,
+    Purge,
     ReleaseLease,
     Report,
     Reserve,
     Status,
     SwitchOff,
     TierStatus,
+    Unpin,
     Usage,
     Welcome,
 )
@@ -38,14 +42,18 @@ from lmcache_ascend.store.curve import Curves
 from lmcache_ascend.store.engines import Engine, Engines, Session
 from lmcache_ascend.store.events import KVEvents
 from lmcache_ascend.store.exclusive import Exclusivity
+from lmcache_ascend.store.expiry import Expiry
 from lmcache_ascend.store.leases import Leases
 from lmcache_ascend.store.lookup import LookupContext
 from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.outbox import Outbox, Outgoing
+from lmcache_ascend.store.pins import Pins
 from lmcache_ascend.store.policy import make_policy
+from lmcache_ascend.store.purges import Purges
 from lmcache_ascend.store.reservations import Reservations
-from lmcache_ascend.store.slices import Slices, Steps
-from lmcache_ascend.store.stats import StoreStats
+from lmcache_ascend.store.retention import Clears, Retention
+from lmcache_ascend.store.slices import Slices
+from lmcache_ascend.store.stats import RECENT_SECONDS, StoreStats
 from lmcache_ascend.store.tiers import Tier
 from lmcache_ascend.store.tiers.lower import LowerTiers
 
@@ -69,6 +77,8 @@ class Store:
         tiers: Sequence[Tier] = (),
         wake: Callable[[], None] = lambda: None,
         threads: Callable[[int, str], Executor] = ThreadPoolExecutor,
+        clears: Clears | None = None,
+        time_ns: Callable[[], int] = time.time_ns,
     ) -> None:
         """Raises ValueError if `eviction_policy` gives no policy. The pool stays the caller's."""
         policy = make_policy(settings.eviction_policy, pool.size)
@@ -77,11 +87,12 @@ class Store:
         self.foreground = False
         self._settings, self._pool = settings, pool
         self._clock, self._start_time = clock, clock()
-        self._outbox, self._stats, self._slices = Outbox(), StoreStats(), Slices()
+        self._outbox, self._stats, self._slices = Outbox(), StoreStats(clock), Slices()
         self._events, counts = KVEvents(self._outbox), self._stats.counts
         self.engines = Engines()
+        self._retention = Retention(settings.max_age, clears or Clears(), time_ns)
         self.memory = MemoryTier(
-            Allocator(pool), policy, self._events, counts, only_stages=not settings.local_cpu
+            settings, Allocator(pool), policy, self._retention, self._events, counts, clock
         )
         timeout = settings.tier_timeout
         self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
@@ -93,24 +104,36 @@ class Store:
         self._reservations = Reservations(
             self.memory, self.lower, self._outbox, self._slices, counts, clock, self._leases.resume
         )
+        self.pins = Pins(settings, self.memory, self._slices, clock)
+        self._expiry = Expiry(self.memory, self.lower, self._slices, counts, clock)
+        self._purges = Purges(self.memory, self.lower, self.pins, self._slices, self._outbox)
 
     def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
+        self._retention.advance()
         sender = self.engines.sessions.get(connection)
         match message, sender:
             case Lookup() as request, Session() as session:
+                self._purges.note_model(session, request.origin)
                 self._leases.look_up(session, request)
             case ReleaseLease(lease), Session() as session:
                 self._leases.release(session, lease)
             case CancelLease(lease), Session() as session:
                 self._leases.cancel(session, lease)
             case Reserve() as reserve, Session() as session:
+                self._purges.note_model(session, reserve.origin)
                 self._reservations.reserve(session, reserve)
             case Commit(ticket, written), Session() as session:
                 self._reservations.commit(session, ticket, written)
             case OnDevice(keys), Session() as session:
                 if self._exclusivity.applies_to(session):
                     self.memory.mark_on_device(keys)
+            case Pin() as pin, Session() as session:
+                self.pins.add(session, pin)
+            case Unpin() as unpin, Session():
+                self.pins.remove(unpin)
+            case Prefetch() as prefetch, Session() as session:
+                self._leases.prefetch(session, prefetch)
             case Attach(generation, rank, shard), Session() as session:
                 if generation == self.generation and session.engine.problem is None:
                     self._send_shares(session.engine.attach(session, rank, shard))
@@ -119,14 +142,16 @@ class Store:
             case SwitchOff(problem), Session() as session:
                 self._switch_off(session.engine, problem)
             case Report() as report, Session() as session:
-                self._stats.add_report(report)
+                self._stats.add_report(report, session.model)
                 self._outbox.send(session, self._usage())
             case Hello() as hello, None:
                 self._welcome(connection, hello)
             case AskStatus(), _:
                 self._outbox.reply(connection, self.status())
             case Clear(), _:
-                self._clear(connection)
+                self._purges.clear(lambda: self._outbox.reply(connection, self.status()))
+            case Purge() as purge, _:
+                self._purges.start(connection, purge)
             case _:
                 raise ProtocolError(f"{type(message).__name__} is out of place")
         if sender is not None:
@@ -135,6 +160,7 @@ class Store:
 
     def disconnect(self, connection: Hashable) -> list[Outgoing]:
         """Takes back all that the connection held."""
+        self._retention.advance()
         if session := self.engines.sessions.get(connection):
             self.engines.close_session(session)
             if session.hello.device_chunks:
@@ -147,9 +173,9 @@ class Store:
 
     def tick(self) -> list[Outgoing]:
         """Ends the lower tiers' finished tasks, does a slice, and lets waiting lookups go on."""
-        self.lower.tick()
-        self._reservations.tick()
-        self._slices.tick()
+        self._retention.advance()
+        for part in self.lower, self._reservations, self.pins, self._expiry, self._slices:
+            part.tick()
         self._leases.resume()
         return self._take_outgoing()
 
@@ -157,10 +183,10 @@ class Store:
         if self._slices.has_work:
             return self._clock()
         waits = self._leases.deadlines() + self.lower.deadlines() + self._reservations.deadlines()
-        return min(waits, default=None)
+        return min(waits + self.pins.deadlines() + self._expiry.deadlines(), default=None)
 
     def status(self) -> Status:
-        stats = self._stats
+        stats, total = self._stats, self._stats.total()
         return Status(
             pid=os.getpid(),
             foreground=self.foreground,
@@ -174,9 +200,15 @@ class Store:
             tier_jobs=self.lower.num_tasks,
             counts=stats.counts.nonzero(),
             missed_lookups=dict(stats.missed_lookups),
-            asked_tokens=stats.asked_tokens,
-            hit_tokens=dict(stats.hit_tokens),
-            missed_tokens=dict(stats.missed_tokens),
+            asked_tokens=total.asked_tokens,
+            hit_tokens=total.hit_tokens,
+            missed_tokens=total.missed_tokens,
+            models=stats.by_model(),
+            recent=stats.recent(),
+            recent_seconds=RECENT_SECONDS,
+            pins=self.pins.status(),
+            max_age=self._settings.max_age,
+            tenant_quota=self._settings.tenant_quota,
             curves=self._curves.status(),
         )
 
@@ -206,7 +238,14 @@ class Store:
             if place not in hello.places
         ]
         recipe = Recipe.of(self._settings, self._pool.wanted_bytes).dumps()
-        welcome = Welcome(self.generation, self._pool.size, bool(places), (*notes,), recipe=recipe)
+        welcome = Welcome(
+            self.generation,
+            self._pool.size,
+            bool(places),
+            (*notes,),
+            recipe=recipe,
+            takes_hints=True,
+        )
         self._outbox.send(session, welcome)
         if session.engine.problem is not None:
             self._outbox.send(session, SwitchOff(session.engine.problem))
@@ -227,16 +266,6 @@ class Store:
         for session in ranks:
             if session.share:
                 self._outbox.send(session, session.share)
-
-    def _clear(self, connection: Hashable) -> None:
-        def finish() -> Steps[None]:
-            self.memory.clear()  # again, for what was read from lower tiers meanwhile
-            yield from self.memory.free_cleared()
-            self._outbox.reply(connection, self.status())
-
-        self.memory.clear()
-        self._slices.run(self.memory.free_cleared())
-        self.lower.clear(lambda: self._slices.run(finish()))
 
     def _usage(self) -> Usage:
         lower = self.lower.status()
@@ -259,6 +288,7 @@ class Store:
             model_bytes={model: size for model, size in self.memory.model_bytes.items() if size},
             problem=None,
             can_clear=True,
+            eviction_age_seconds=self.memory.eviction_ages.median(),
         )
 
     def _take_outgoing(self) -> list[Outgoing]:

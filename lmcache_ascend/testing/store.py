@@ -16,7 +16,7 @@ import pytest
 from lmcache_ascend.client import admin
 from lmcache_ascend.client.address import Address
 from lmcache_ascend.config import Settings
-from lmcache_ascend.protocol.messages import Status
+from lmcache_ascend.protocol.messages import AskStatus, Status, StepDown
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class PrivateStore:
     def close(self) -> None:
         """Call it once the clients have gone. Asserts that the store did not fail, and exits."""
         try:
-            wait_until(lambda: not self._processes(), "the store to leave its last client", 60)
+            wait_until(self._has_left, "the store to leave its last client", 60)
             for log in self.directory.glob("*/*.log"):
                 assert "the store has failed" not in log.read_text(), log.read_text()
         finally:
@@ -97,6 +97,16 @@ class PrivateStore:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             shutil.rmtree(self.directory, ignore_errors=True)
+
+    def _has_left(self) -> bool:
+        """A store that holds pins would wait for an engine to come back, so it is asked to go."""
+        if not self._processes():
+            return True
+        with contextlib.suppress(OSError):
+            status = admin.read_status(self.settings(), 1)
+            if status and status.pins and status.pins.count and not status.engines:
+                admin.ask(self.settings(), [StepDown(), AskStatus()], 1)
+        return False
 
     def _processes(self) -> list[int]:
         """The stores that engines started here, which are those that write to its logs."""

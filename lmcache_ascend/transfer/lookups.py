@@ -184,7 +184,7 @@ class Lookups:
             self._ask_again(pending, longer, end)
         else:
             del self._pending[asked.lease]
-            self._add_result(_combine(replies, shortest, pending.known_chunk))
+            self._add_result(_combine(replies, shortest, pending.known_chunk, self._clock()))
 
     def _add_result(self, result: LookupResult) -> None:
         if self._links.have_lower_tiers and result.miss_reason in _NOT_FINAL:
@@ -229,7 +229,9 @@ class Lookups:
         self._next_deadline = min(deadlines, default=math.inf)
 
 
-def _combine(replies: list[LookupReply], shortest: LookupReply, known_chunk: int) -> LookupResult:
+def _combine(
+    replies: list[LookupReply], shortest: LookupReply, known_chunk: int, now: float
+) -> LookupResult:
     """One result with every store's offsets. A chunk counts for the slowest medium that held it."""
     offsets: dict[int, dict[bytes, dict[int, list[int]]]] = {}
     for reply in replies:
@@ -238,6 +240,14 @@ def _combine(replies: list[LookupReply], shortest: LookupReply, known_chunk: int
     if len(replies) > 1:
         by_chunk = zip(*(reply.tiers for reply in replies), strict=False)
         media = [max(sources, key=_FASTEST_FIRST.index) for sources in by_chunk]
+    fresh_seconds = (reply.fresh_seconds for reply in replies if reply.fresh_seconds is not None)
     return LookupResult(
-        shortest.lease, shortest.end_chunk, known_chunk, offsets, media, shortest.miss_reason
+        shortest.lease,
+        shortest.end_chunk,
+        known_chunk,
+        offsets,
+        media,
+        shortest.miss_reason,
+        computed_at=min(reply.computed_at for reply in replies),
+        expires_at=now + min(fresh_seconds, default=math.inf),
     )

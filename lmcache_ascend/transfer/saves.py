@@ -105,7 +105,10 @@ class Saves:
             pending = PendingSave(next(self._tickets), mine, is_second)
             self._pending[pending.ticket] = pending
             self.awaiting_step.append(pending)
-            new = [NewObject(each.key, each.chunk, each.group, each.previous_key) for each in mine]
+            new = [
+                NewObject(each.key, each.chunk, each.group, each.previous_key, each.computed_at)
+                for each in mine
+            ]
             self._channel.send(Reserve(pending.ticket, new, origin))
 
     def step_is_queued(self) -> bool:

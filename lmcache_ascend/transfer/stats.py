@@ -21,6 +21,7 @@ class Metric(enum.Enum):
     ASKED_TOKENS = "counter", None, "Tokens that the device's own prefix cache lacked."
     HIT_TOKENS = "counter", "tier", "Tokens loaded, by the tier that held them."
     MISSED_TOKENS = "counter", "reason", "Tokens asked for and not loaded."
+    RESUMED_TOKENS = "counter", None, "Tokens loaded for preempted requests."
     DROPPED_OBJECTS = "counter", "reason", "Objects that were not saved."
     MOVED_BYTES = "counter", "direction", "Bytes copied between NPUs and the pool."
     MOVED_SECONDS = "counter", "direction", "Time from queueing copies to their end."
@@ -93,6 +94,8 @@ class Reporter:
         self._stats.record(Metric.ASKED_TOKENS, counts.asked)
         self._stats.record_each(Metric.HIT_TOKENS, counts.hit)
         self._stats.record_each(Metric.MISSED_TOKENS, counts.missed)
+        if counts.resumed:
+            self._stats.record(Metric.RESUMED_TOKENS, counts.resumed)
         self._unreported.append(counts)
 
     def is_due(self, now: float) -> bool:
@@ -109,7 +112,14 @@ class Reporter:
         for counts in unreported:
             hit.update(counts.hit)
             missed.update(counts.missed)
-        return Report(sum(counts.asked for counts in unreported), dict(hit), dict(missed))
+        return Report(
+            sum(counts.asked for counts in unreported),
+            dict(hit),
+            dict(missed),
+            device_tokens=sum(counts.device for counts in unreported),
+            resumed_tokens=sum(counts.resumed for counts in unreported),
+            near_miss_tokens=sum(counts.near_misses for counts in unreported),
+        )
 
     def observe(self, usage: Usage) -> None:
         """Sets the store's gauges, and logs each tier that has gone down or come back."""

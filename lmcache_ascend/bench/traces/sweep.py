@@ -201,8 +201,8 @@ class _OurEngine:
         self._carry_out(self._tracker.finish(_REQUEST_ID))
 
     def _save_leaving(self, new_blocks: int) -> None:
-        for objects in self._device_cache.take_leaving(new_blocks * _CHUNKING.tokens):
-            self._save(objects)
+        for save in self._device_cache.take_leaving(new_blocks * _CHUNKING.tokens):
+            self._save(save.objects)
 
     def _save(self, objects: list[ObjectToSave]) -> None:
         new = [NewObject(each.key, each.chunk, each.group, each.previous_key) for each in objects]

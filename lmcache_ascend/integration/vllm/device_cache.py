@@ -11,8 +11,9 @@ of no use without those before it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lmcache_ascend.core.ages import Ages
 from lmcache_ascend.core.groups import Chunking
-from lmcache_ascend.core.transfers import ObjectToSave
+from lmcache_ascend.core.transfers import ObjectToSave, Origin, Save
 from lmcache_ascend.integration.vllm.compat.types import BlockPool
 
 # Prompts are saved between one and two such shares of the device before their blocks are taken,
@@ -24,6 +25,7 @@ MARGIN_SHARE = 1 / 16
 class _Chunk:
     parent: "_Chunk | None"
     to_save: ObjectToSave
+    origin: Origin | None
     hashes: list[object]  # vLLM's for each block, as they were when the request finished
 
 
@@ -38,7 +40,13 @@ class DeviceCache:
         self._chunks: dict[int, _Chunk] = {}  # by the id of their last block
         self._checked = 0  # blocks at the queue's head that hold none of those chunks
 
-    def add(self, keys: list[bytes], block_ids: Sequence[int]) -> list[bytes]:
+    def add(
+        self,
+        keys: list[bytes],
+        block_ids: Sequence[int],
+        origin: Origin | None = None,
+        ages: Ages | None = None,
+    ) -> list[bytes]:
         """Call it while the request holds its blocks. Returns the keys that vLLM has cached."""
         size, blocks, parent = self._blocks_per_chunk, self._pool.blocks, None
         for index, key in enumerate(keys):
@@ -49,12 +57,13 @@ class DeviceCache:
             chunk = self._chunks.get(ids[-1])
             is_known = chunk and chunk.parent is parent and chunk.to_save.key == key
             if not (chunk and is_known and self._is_intact(chunk)):
-                to_save = ObjectToSave(key, index, 0, keys[index - 1] if index else b"", ids)
-                chunk = self._chunks[ids[-1]] = _Chunk(parent, to_save, hashes)
+                previous, time = keys[index - 1] if index else b"", ages.of(index) if ages else None
+                to_save = ObjectToSave(key, index, 0, previous, ids, time)
+                chunk = self._chunks[ids[-1]] = _Chunk(parent, to_save, origin, hashes)
             parent = chunk
         return keys
 
-    def take_leaving(self, new_tokens: int) -> list[list[ObjectToSave]]:
+    def take_leaving(self, new_tokens: int) -> list[Save]:
         """Call it before vLLM allocates for that many tokens. Returns the prompts to save now.
 
         Their blocks are intact until this step's first write.
@@ -66,8 +75,9 @@ class DeviceCache:
         prompts, self._checked = [], -taken
         block = self._pool.free_block_queue.fake_free_list_head.next_free_block
         while block is not None and self._checked < 2 * self._margin:
-            if block.block_id in self._chunks and (objects := self._take_prompt(block.block_id)):
-                prompts.append(objects)
+            chunk = self._chunks.get(block.block_id)
+            if chunk and (objects := self._take_prompt(block.block_id)):
+                prompts.append(Save("", objects, chunk.origin))
             block = block.next_free_block
             self._checked += 1
         return prompts

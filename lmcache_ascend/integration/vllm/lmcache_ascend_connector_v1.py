@@ -93,6 +93,11 @@ class LMCacheAscendConnectorV1Dynamic(ConnectorBase):
         if self.scheduler:
             self.scheduler.bind_block_pool(gpu_block_pool)
 
+    @guarded(None)
+    def on_new_request(self, request: Request) -> None:
+        if self.scheduler:
+            self.scheduler.arrive(request)
+
     @guarded(False)
     def may_load_async(self, request: Request) -> bool:
         return self.scheduler is not None and self.scheduler.may_hit(request)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
-from lmcache_ascend.core.transfers import Load, ObjectToSave, Save
+from lmcache_ascend.core.transfers import Load, Save
 from lmcache_ascend.integration.vllm.compat.connector_api import HandshakeBase, WorkerMetadataBase
 from lmcache_ascend.protocol.messages import Message
 from lmcache_ascend.transfer.links import RankLocation
@@ -18,7 +18,7 @@ class StepPlan(KVConnectorMetadata):
     problem: str | None = None  # why caching is off; the plan then holds only promised loads
     runs_model: bool = False
     # Of prompts that the device is about to drop. These come before all of this step's writes.
-    second_saves: list[list[ObjectToSave]] = field(default_factory=list)
+    second_saves: list[Save] = field(default_factory=list)
     # Blocks about to be written for a new owner. A save that reads one must come first.
     reused_blocks: list[int] = field(default_factory=list)
     # Blocks that another connector will fill, in no order with our streams. None: any at all.

@@ -9,6 +9,7 @@ import random
 from collections.abc import Sequence
 
 from lmcache_ascend.core.actions import Action, CancelLookup, DeviceHit, LookupResult, StartLookup
+from lmcache_ascend.core.ages import DeviceAges
 from lmcache_ascend.core.errors import CachingOff
 from lmcache_ascend.core.tracker import Tracker
 from lmcache_ascend.core.transfers import BlockTables, Load, Save
@@ -16,11 +17,13 @@ from lmcache_ascend.integration.vllm import layout
 from lmcache_ascend.integration.vllm.allocations import Allocation, Allocations
 from lmcache_ascend.integration.vllm.compat.config import schedules_async
 from lmcache_ascend.integration.vllm.compat.releases import LoadMode
+from lmcache_ascend.integration.vllm.compat.request import adapter
 from lmcache_ascend.integration.vllm.compat.scheduler_output import Step, read_step
 from lmcache_ascend.integration.vllm.compat.types import BlockPool, KVCacheBlocks, Request
 from lmcache_ascend.integration.vllm.device_cache import DeviceCache
 from lmcache_ascend.integration.vllm.events import EventLog
 from lmcache_ascend.integration.vllm.guard import Guard
+from lmcache_ascend.integration.vllm.hints import Hints
 from lmcache_ascend.integration.vllm.metadata import Handshake, StepPlan
 from lmcache_ascend.integration.vllm.prefill_stops import PrefillStops
 from lmcache_ascend.integration.vllm.requests import RequestReader
@@ -46,7 +49,13 @@ class ConnectorScheduler:
         self._guard = guard
         self._reader = RequestReader(setup)
         self._requests: dict[str, Request] = {}  # vLLM's object for each tracked request
-        self.tracker = Tracker(setup.chunking, first_lease=random.SystemRandom().getrandbits(48))
+        self.tracker = Tracker(
+            setup.chunking,
+            first_lease=random.SystemRandom().getrandbits(48),
+            device_ages=DeviceAges(setup.device_chunks, setup.runtime.time_ns)
+            if setup.saves
+            else None,
+        )
         self.events = EventLog.if_wanted(setup)
         self.links = StoreLinks(
             setup.access.connect(
@@ -65,6 +74,8 @@ class ConnectorScheduler:
             pipeline_stages=setup.vllm_config.parallel_config.pipeline_parallel_size,
             is_async=schedules_async(setup.vllm_config),
         )
+        max_tokens = setup.vllm_config.model_config.max_model_len
+        self._hints = Hints(self.links, max_tokens, setup.runtime.clock)
         self._shared_loads = SharedLoads(setup.chunking) if setup.shares_loads else None
         self._device_cache: DeviceCache | None = None
         self._stops = PrefillStops()
@@ -103,6 +114,15 @@ class ConnectorScheduler:
         if self._setup.exclusive_chunks:
             self._device_cache = DeviceCache(pool, self._setup.chunking)
 
+    def arrive(self, request: Request) -> None:
+        """Acts on the request's hints now, and not when it reaches the head of the queue.
+
+        An adapter's files may change until then, so such a request's keys are not settled early.
+        """
+        if not self._is_off and self._hints.are_in(request) and adapter(request) is None:
+            self._handle_news(self._lookups.poll())
+            self._track(request)
+
     def may_hit(self, request: Request) -> bool:
         is_long_enough = request.num_tokens > self._setup.chunking.tokens
         return self.loads_async and is_long_enough and not self._is_off
@@ -121,10 +141,9 @@ class ConnectorScheduler:
 
     def _offer(self, request: Request, local_tokens: int) -> int | None:
         request_id, tracker, setup = request.request_id, self.tracker, self._setup
-        if self._requests.get(request_id) is not request:
-            self._requests[request_id] = request
-            self._carry_out(tracker.track(request_id, self._reader.read(request)))
         self._handle_news(self._lookups.poll())
+        if self._requests.get(request_id) is not request:
+            self._track(request)
         actions = tracker.ask(request_id, local_tokens, setup.runtime.clock())
         self._carry_out(actions)
         if actions and isinstance(lookup := actions[-1], StartLookup):
@@ -143,6 +162,12 @@ class ConnectorScheduler:
         if setup.chunking.has_snapshots and self.links.are_up:
             self._stops.ask(request, local_tokens + tokens, tracker.wanted_states(request_id))
         return tokens
+
+    def _track(self, request: Request) -> None:
+        self._requests[request.request_id] = request
+        tracked = self._reader.read(request)
+        self._carry_out(self.tracker.track(request.request_id, tracked))
+        self._hints.arrive(request, tracked)
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, external_tokens: int) -> None:
         """Adds the request's load to this step's plan, or cancels its lease."""
@@ -184,7 +209,8 @@ class ConnectorScheduler:
         request_id = request.request_id
         is_tracked = self._requests.get(request_id) is request and not self._is_off
         if self._device_cache and self.links.are_exclusive and is_tracked and tables:
-            keys = self._device_cache.add(self.tracker.saved_keys(request_id), tables[0])
+            saved = self.tracker.saved_keys(request_id)
+            keys = self._device_cache.add(saved, tables[0], *self.tracker.provenance(request_id))
             if keys:
                 self.links.send_to_all(OnDevice(keys))
         self._forget(request_id)
@@ -301,6 +327,7 @@ class ConnectorScheduler:
     def _forget(self, request_id: str) -> None:
         if (request := self._requests.pop(request_id, None)) is not None:
             self._stops.forget(request_id)
+            self._hints.finish(request_id)
             if self._setup.saves_last_point and (save := self.tracker.leaving(request_id)):
                 self._last_saves.append(save)
                 if self.events:
@@ -310,5 +337,6 @@ class ConnectorScheduler:
     def _finish_all(self) -> None:
         self._requests.clear()
         self._stops.clear()
+        self._hints.clear()
         self._last_saves.clear()
         self._carry_out(self.tracker.finish_all())

@@ -42,6 +42,7 @@ class Runtime:
     connect: Callable[[Settings, Hello, int], Channel] = StoreClient
     threaded: bool = True  # else transfers advance only in hooks and in `ConnectorWorker.pump`
     random_bytes: Callable[[int], bytes] = os.urandom
+    time_ns: Callable[[], int] = time.time_ns
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class StoreAccess:
             problem=problem,
             device_chunks=device_chunks,
             device_bytes=device_bytes,
+            pid=os.getpid(),
         )
         return self.runtime.connect(self.settings, hello, layout.workers_on_host(self.vllm_config))
 
@@ -126,6 +128,13 @@ class Setup:
             settings.consumer_saves or not self.is_consumer
         )
         self.effects_on_kv = verdict.key_names(launch, self.saves)
+
+    @property
+    def device_chunks(self) -> int:
+        """At least as many as the device's cache holds."""
+        blocks = self.vllm_config.cache_config.num_gpu_blocks or 0
+        span = max(group.span for group in self.chunking.groups)
+        return int(blocks * span // self.chunking.tokens)
 
     @property
     def exclusive_chunks(self) -> int:

@@ -117,8 +117,8 @@ class ConnectorWorker:
             return
         self._protected = plan
         if self._guard.problem is None:
-            for objects in plan.second_saves:
-                self.saves.reserve(objects, is_second=True)
+            for save in plan.second_saves:
+                self.saves.reserve(save.objects, save.origin, is_second=True)
         if not self.saves:
             return
         self._queue_saves()  # the last step may have had no `wait_for_save`, or had it too soon

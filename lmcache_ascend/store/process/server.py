@@ -19,6 +19,7 @@ logger = get_logger(__name__)
 
 _FIRST_CLIENT_SECONDS = 5.0
 _LINGER_SECONDS = 0.2
+_PINNED_LINGER_SECONDS = 1800.0  # for a large model's engine to start again
 _MAX_UNSENT_BYTES = 16 << 20
 
 
@@ -43,13 +44,17 @@ class Server:
         self._poller.register(wake_fd, select.EPOLLIN)
 
     def serve(self, until: Callable[[], bool]) -> None:
-        """Returns once `until()` is true, or, unless in the foreground, after the last client."""
+        """Returns once `until()` is true, or, unless in the foreground, after the last client.
+
+        While some prefix is pinned, it first waits for an engine to come back.
+        """
         leave_time = time.monotonic() + _FIRST_CLIENT_SECONDS
         while not (until() or self._should_step_down):
             is_wanted = self._store.foreground or bool(self._store.engines.sessions)
-            if not is_wanted and time.monotonic() >= leave_time:
+            deadline = leave_time + (_PINNED_LINGER_SECONDS if self._store.pins else 0)
+            if not is_wanted and time.monotonic() >= deadline:
                 return
-            self._step(None if is_wanted else leave_time)
+            self._step(None if is_wanted else deadline)
             if is_wanted:
                 leave_time = time.monotonic() + _LINGER_SECONDS
 

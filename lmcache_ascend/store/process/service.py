@@ -31,6 +31,7 @@ from lmcache_ascend.store.process.environment import prepare_for_lmcache
 from lmcache_ascend.store.process.host_memory import HostMemory
 from lmcache_ascend.store.process.lock import AddressLock
 from lmcache_ascend.store.process.pool import SharedPool
+from lmcache_ascend.store.retention import Clears
 from lmcache_ascend.store.tiers import Tier
 from lmcache_ascend.store.tiers.factory import make_tiers
 
@@ -80,7 +81,10 @@ def run(
         from lmcache_ascend.store.process.server import Server
         from lmcache_ascend.store.store import Store
 
-        store = Store(settings, pool, tiers=tiers, wake=lambda: os.eventfd_write(wake_fd, 1))
+        clears = Clears(lock.address.file("clears"))
+        store = Store(
+            settings, pool, tiers=tiers, wake=lambda: os.eventfd_write(wake_fd, 1), clears=clears
+        )
         store.notes += pool.notes + _address_notes(lock.address)
     except Exception as error:
         logger.error("the store cannot start: %s", error)

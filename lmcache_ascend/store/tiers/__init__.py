@@ -6,6 +6,7 @@ format.py                an object's stored form
 lower.py                 a store's tiers together, each on the threads of its runner.py
 writer.py, backlog.py    which prefixes a tier takes, and their way out of the pool
 fetch/                   what one lookup reads
+purge.py                 removing one owner's objects
 prefetch.py, reader.py   whose turn it is to read, and the way into the pool, timed by speed.py
 """
 

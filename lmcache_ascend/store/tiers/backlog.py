@@ -1,5 +1,6 @@
 """The objects that one lower tier has yet to write. They stay pinned until it has."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -25,11 +26,12 @@ class Backlog:
         self._waiting: deque[StoredObject] = deque()
         self._unwritten: set[StoredObject] = set()  # waiting, or being written
         self._marked: set[StoredObject] = set()  # those of them that take markers along
+        self._replacing: set[StoredObject] = set()  # those whose stored copies must go first
 
     def __contains__(self, stored: StoredObject) -> bool:
         return stored in self._unwritten
 
-    def add(self, objects: Sequence[StoredObject], with_markers: bool) -> None:
+    def add(self, objects: Sequence[StoredObject], with_markers: bool, replaces: bool) -> None:
         size = sum(stored.allocation.size for stored in objects)
         self.nbytes += size
         self.added_bytes += size
@@ -39,6 +41,8 @@ class Backlog:
                 self._marked.add(stored)
         self._memory.pin([stored.node for stored in objects])
         self._unwritten.update(objects)
+        if replaces and self.runner.capabilities.can_delete:
+            self._replacing.update(objects)
         self._waiting += objects
         self.pump()
 
@@ -51,7 +55,12 @@ class Backlog:
         while self._waiting and runner.takes_writes:
             if len(runner.tasks[Queue.WRITE]) > can.max_writes:
                 return
-            self._submit(take_batch(self._waiting, can.batch_bytes))
+            batch = take_batch(self._waiting, can.batch_bytes)
+            valid = [stored for stored in batch if not stored.node.is_invalid]
+            if len(valid) < len(batch):  # they were cleared or expired while they waited
+                self._release([stored for stored in batch if stored.node.is_invalid])
+            if valid:
+                self._submit(valid)
 
     def drop(self) -> None:
         """Gives up the objects whose writes have not begun."""
@@ -73,12 +82,17 @@ class Backlog:
             for spec in stored.spec, None:
                 name = marker_name(stored.node.id.key, spec, stored.node.owner)
                 items.append(Item(name, _MARKER, stored.used_at, stored.computed_at))
+        replaced = [
+            item.name for item, each in zip(items, batch, strict=False) if each in self._replacing
+        ]
 
         def end(task: Task) -> None:
             self._finish(batch, min(task.result or 0, len(batch)))
 
         nodes = [stored.node for stored in batch]
-        self.runner.submit(Queue.WRITE, lambda: _write(self.runner.tier, items), end, nodes)
+        self.runner.submit(
+            Queue.WRITE, lambda: _write(self.runner.tier, items, replaced), end, nodes
+        )
 
     def _finish(self, objects: list[StoredObject], written: int) -> None:
         for stored in objects[:written]:
@@ -86,14 +100,21 @@ class Backlog:
         for stored in objects[written:]:  # its next hit or save tries again
             stored.tier_bits &= ~self.runner.bit
         self.count_unwritten(len(objects) - written)
+        self._release(objects)
+
+    def _release(self, objects: list[StoredObject]) -> None:
         self.nbytes -= sum(stored.allocation.size for stored in objects)
         self._unwritten.difference_update(objects)
         self._marked.difference_update(objects)
+        self._replacing.difference_update(objects)
         self._memory.unpin([stored.node for stored in objects])
 
 
-def _write(tier: Tier, items: list[Item]) -> int:
+def _write(tier: Tier, items: list[Item], replaced: list[bytes]) -> int:
     """Returns how many of the items were written."""
+    if replaced:
+        with contextlib.suppress(Exception):  # without the right to delete, new objects still go
+            tier.delete(replaced)
     try:
         tier.write(items)
     except NoRoom as error:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from typing import TypeVar
 
 from lmcache_ascend.core.labels import Medium
 from lmcache_ascend.protocol.messages import TierStatus
@@ -13,11 +14,13 @@ from lmcache_ascend.store.stats import Counts
 from lmcache_ascend.store.tiers.base import Tier
 from lmcache_ascend.store.tiers.prefetch import PrefetchQueue
 from lmcache_ascend.store.tiers.reader import TierReader
-from lmcache_ascend.store.tiers.runner import RunnerContext, TierRunner
+from lmcache_ascend.store.tiers.runner import Queue, RunnerContext, Task, TierRunner
 from lmcache_ascend.store.tiers.writer import TierWriter
 
 # A call is hung after this many times `tier_timeout`, or this long if that is longer.
 _HUNG_TIMEOUTS, _MIN_HUNG_SECONDS = 5, 10.0
+
+T = TypeVar("T")
 
 
 class LowerTiers:
@@ -91,6 +94,37 @@ class LowerTiers:
                 backlog.drop()
         for runner in list(pending):
             runner.clear(partial(end, runner))
+
+    def ask_each(
+        self,
+        work: Callable[[TierRunner], T],
+        failed: Callable[[TierRunner, str], T],
+        then: Callable[[dict[TierRunner, T]], None],
+    ) -> None:
+        """Runs `work` on each tier's thread for purges, behind the writes that are under way.
+
+        `then` gets all the results. That of a tier which hangs is made by `failed`.
+        """
+        results: dict[TierRunner, T] = {}
+
+        def add(runner: TierRunner, result: T) -> None:
+            results[runner] = result
+            if len(results) == len(self.runners):
+                then({runner: results[runner] for runner in self.runners})
+
+        def end(runner: TierRunner, task: Task) -> None:
+            add(runner, task.result if task.succeeded else failed(runner, str(task.failure)))
+
+        def start(runner: TierRunner) -> None:
+            if runner.is_hung:
+                add(runner, failed(runner, "it does not answer"))
+            else:
+                runner.submit(Queue.PURGE, partial(work, runner), partial(end, runner))
+
+        if not self.runners:
+            then({})
+        for runner in self.runners:
+            runner.after_writes(partial(start, runner))
 
     def close(self) -> None:
         for runner in self.runners:

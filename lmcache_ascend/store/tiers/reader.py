@@ -78,11 +78,15 @@ class TierReader:
         intact: list[StoredObject] = []
         failed: list[StoredObject] = []
         bit, now = source.runner.bit, self._clock()
+        expired_before = self._memory.retention.expired_before
         for stored, item, result in zip(batch, items, results, strict=True):
             del self._runners[stored]
             stored.tier_bits, stored.ownerless_bits = bit, 0 if source.owner else bit
             stored.checked_at, stored.computed_at = now, item.computed_at
-            (intact if result is ReadResult.INTACT else failed).append(stored)
+            is_expired = result is ReadResult.INTACT and item.computed_at < expired_before
+            (intact if result is ReadResult.INTACT and not is_expired else failed).append(stored)
+            if is_expired:
+                self._memory.misses.note_expired(stored.node, [stored.spec.name])
             if result is ReadResult.DAMAGED:
                 self._counts.damaged_objects += 1
                 self._memory.misses.note_damaged(stored.node, stored.spec)

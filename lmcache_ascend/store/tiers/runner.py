@@ -32,6 +32,13 @@ class Queue(enum.Enum):
     WRITE = "write"
     TOUCH = "touch"
     BULK = "bulk"  # `open_for_writes` and `clear`, which may go through every object
+    PURGE = "purge"
+    EXPIRE = "expire"
+
+
+# These may take any time, and their failure says nothing of the tier's other calls.
+_SWEEPS = Queue.PURGE, Queue.EXPIRE
+_WATCHED = [queue for queue in Queue if queue not in _SWEEPS]
 
 
 class RunnerContext(NamedTuple):
@@ -56,6 +63,7 @@ class Task:
     has_ended: bool = False
     succeeded: bool = False
     result: Any = None
+    failure: str | None = None
 
 
 class TierRunner:
@@ -82,6 +90,7 @@ class TierRunner:
         }
         self._ended: deque[Task] = deque()
         self._clear_waiters: list[Callable[[], None]] = []
+        self._write_waiters: list[tuple[list[Task], Callable[[], None]]] = []
         self._watch_time = self._retry_time = self._probed_at = self._clock()
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._open()
@@ -95,6 +104,11 @@ class TierRunner:
         return not (
             self.problem or self._is_opening or self._clear_waiters or self.tasks[Queue.BULK]
         )
+
+    @property
+    def is_hung(self) -> bool:
+        tasks = (task for queue in _WATCHED for task in self.tasks[queue])
+        return bool(self.problem) and any(task.running_since for task in tasks)
 
     @property
     def silent_since(self) -> float:
@@ -121,6 +135,11 @@ class TierRunner:
         self._clear_waiters.append(then)
         self._start_clear()
 
+    def after_writes(self, then: Callable[[], None]) -> None:
+        """Calls `then` once the writes under way now have ended, or the tier hangs."""
+        self._write_waiters.append((list(self.tasks[Queue.WRITE]), then))
+        self._call_write_waiters()
+
     def tick(self) -> None:
         """Ends finished tasks, notices hung ones, and reopens the tier when that is due."""
         while self._ended:
@@ -129,6 +148,7 @@ class TierRunner:
         if now >= self._watch_time:
             self._watch(now)
         self._start_clear()
+        self._call_write_waiters()
         if self._may_reopen and now >= self._retry_time:
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
             self._open()
@@ -151,6 +171,7 @@ class TierRunner:
             read_bytes_per_second=self.speed.latest,
             is_too_slow=self.speed.is_too_slow,
             is_readable=self.capabilities.can_read and not self.is_down,
+            eviction_age_seconds=self.tier.eviction_age_seconds,
         )
 
     def close(self) -> None:
@@ -163,7 +184,7 @@ class TierRunner:
         """Not while a call that failed or hung may still be running."""
         if not self.problem or self._is_opening:
             return False
-        queues = Queue if self.is_down else (Queue.WRITE, Queue.TOUCH, Queue.BULK)
+        queues = _WATCHED if self.is_down else (Queue.WRITE, Queue.TOUCH, Queue.BULK)
         return not any(self.tasks[queue] for queue in queues)
 
     def _report(self, task: Task, future: Future) -> None:
@@ -177,16 +198,18 @@ class TierRunner:
             if task.queue is Queue.PROBE:
                 self._probed_at = self._clock()
             if error := task.future.exception():
-                self._take_out_of_use(task.queue, self.tier.explain(error))
+                task.failure = self.tier.explain(error)
+                if task.queue not in _SWEEPS:
+                    self._take_out_of_use(task.queue, task.failure)
             else:
                 task.succeeded, task.result = True, task.future.result()
         task.on_end(task)
 
     def _watch(self, now: float) -> None:
         self._watch_time = now + _WATCH_SECONDS
-        for queue, tasks in self.tasks.items():
+        for queue in _WATCHED:
             limit = self._context.hung_seconds * (_BULK_CALLS if queue is Queue.BULK else 1)
-            for task in tasks:
+            for task in self.tasks[queue]:
                 if task.running_since is None:
                     task.running_since = now if task.future.running() else None
                 elif now - task.running_since > limit:
@@ -237,10 +260,18 @@ class TierRunner:
                 then()
 
         self._clear_waiters = []
-        if self.problem and any(task.running_since for task in self.all_tasks()):
+        if self.is_hung:
             end()
         else:
             self.submit(Queue.BULK, self.tier.clear, end)
+
+    def _call_write_waiters(self) -> None:
+        waiters, self._write_waiters = self._write_waiters, []
+        for writes, then in waiters:
+            if self.is_hung or all(task.has_ended for task in writes):
+                then()
+            else:
+                self._write_waiters.append((writes, then))
 
     def all_tasks(self) -> list[Task]:
         return [task for tasks in self.tasks.values() for task in tasks]

@@ -46,6 +46,7 @@ class _Prefix:
     used_at: int  # of its head. Each later object's is a little lower, so none is stamped twice
     stored_tip: tuple[NodeId, int] | None = None  # the last chunk that tiers had, with their bits
     admissions: dict[Backlog, _Admission] = field(default_factory=dict)  # by a stripe's first
+    replaces: bool = False  # the tiers may have its objects, but expired
 
 
 class TierWriter:
@@ -78,9 +79,12 @@ class TierWriter:
 
         Call it after each hit and each save, with the nodes head first.
         """
-        if self._is_stopped or not (stripes := self._stripes_of(session)):
+        if self._is_stopped or not nodes or not (stripes := self._stripes_of(session)):
             return
-        nodes = [node for node in dict.fromkeys(nodes) if not node.is_invalid]
+        oldest_kept = self._memory.retention.oldest_kept(nodes[0].owner, session.model)
+        nodes = [
+            n for n in dict.fromkeys(nodes) if n.computed_at >= oldest_kept and not n.is_invalid
+        ]
         objects = [node.ready[s.name] for node in nodes for s in specs if s.name in node.ready]
         if not objects:
             return
@@ -95,6 +99,13 @@ class TierWriter:
                 stored, [each for stripe in stripes for each in stripe], prefix, write_again
             )
         self._send(objects, stripes, prefix, session)
+
+    def replace(self, session: Session, origin: Origin | None) -> None:
+        """This request has met expired KV. A tier would keep that, and skip what it saves anew."""
+        if origin is not None and self.backlogs:
+            self._prefixes[session.hello.engine, origin.request] = _Prefix(
+                time.time_ns(), replaces=True
+            )
 
     def stop(self) -> None:
         """From now on nothing new is taken, so that the writes under way come to an end."""
@@ -138,9 +149,8 @@ class TierWriter:
                 backlog.last_used_at = max(backlog.last_used_at, prefix.used_at)
                 # Markers serve an engine with another layout: on another host, or for decoding.
                 is_producer = session.hello.role == Role.PRODUCER
-                backlog.add(
-                    taken, with_markers=backlog.runner.capabilities.is_shared or is_producer
-                )
+                with_markers = backlog.runner.capabilities.is_shared or is_producer
+                backlog.add(taken, with_markers, prefix.replaces)
 
     def _admit(
         self, lacking: list[StoredObject], stripe: Stripe, prefix: _Prefix

@@ -116,6 +116,7 @@ class Rig:
         lora: Any = None,
         cache_salt: str | None = None,
         kv_transfer_params: Mapping[str, Any] | None = None,
+        kv_hints: Any = None,
         **sampling: Any,
     ) -> Request:
         """The adapter and the salt change the model's KV, so a hit across them is caught."""
@@ -137,6 +138,7 @@ class Rig:
                 sampling_params=params,
                 lora_request=lora,
                 cache_salt=cache_salt,
+                kv_hints=kv_hints,
             )
         return request
 

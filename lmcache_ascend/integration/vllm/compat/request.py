@@ -3,6 +3,7 @@
 Each function raises MissingField if vLLM has renamed what it reads.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -71,6 +72,31 @@ def skips_cache_reads(request: Request) -> bool:
         # Before 0.18 nothing says which poolers read only the last position, so none gets a hit.
         return _SKIPS_PREFIX_CACHE.of(request.pooling_params) is not False
     return bool(_SKIPS_PREFIX_CACHE.of(request.sampling_params) or _SKIPS_EXTERNAL_KV.of(request))
+
+
+# Its `kv_hints`, which decide no key.
+
+_KV_HINTS = Field("kv_hints", since=35)
+
+
+class RetentionHints(NamedTuple):
+    message_id: str | None
+    releases: list[str]
+    retains: dict[str, float]  # seconds, by the lease's id
+
+
+def has_kv_hints(request: Request) -> bool:
+    return _KV_HINTS.or_default(request) is not None
+
+
+def retention_hints(request: Request) -> RetentionHints:
+    """`cpu.release` and `cpu.retain`, as vLLM's own parser reads them."""
+    if (envelope := _KV_HINTS.or_default(request)) is not None:
+        with contextlib.suppress(ImportError):  # a release may carry hints and define none
+            from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
+            return RetentionHints(envelope.message_id, *parse_cpu_actions(envelope))
+    return RetentionHints(None, [], {})
 
 
 # Its LoRA adapter.

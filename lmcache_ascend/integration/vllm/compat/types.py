@@ -110,6 +110,7 @@ class ModelConfig(Protocol):
 
 
 class CacheConfig(Protocol):
+    num_gpu_blocks: int | None
     block_size: int
     cache_dtype: str
     enable_prefix_caching: bool

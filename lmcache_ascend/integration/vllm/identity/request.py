@@ -110,8 +110,9 @@ def needs_real_prefill(request: Request) -> bool:
 
 
 def skips_save(request: Request) -> bool:
-    """Whether the client has asked that this request's KV not be saved."""
-    return is_true(read.transfer_params(request).get("lmcache.skip_save"))
+    """Whether the client has asked that this request's KV not be saved, or only for a prefetch."""
+    params = read.transfer_params(request)
+    return is_true(params.get("lmcache.skip_save")) or is_true(params.get("lmcache.prefetch"))
 
 
 def comes_from_prefill(request: Request) -> bool:

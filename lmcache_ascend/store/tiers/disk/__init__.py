@@ -7,6 +7,7 @@ tier.py       the calls of the store; start reading there
 layout.py     where the files are, and who may open them
 files.py      system calls on one file, which another store may delete at any time
 space.py      keeps the limit, with ledger.py for the total and order.py for what goes first
+quota.py      that order under `tenant_quota`
 full.py       when to evict because the file system is full
 """
 

@@ -112,6 +112,17 @@ def read(path: str, item: Item) -> ReadResult:
     return ReadResult.MISSING
 
 
+def read_end(path: str, size: int) -> bytes | None:
+    """The file's last bytes. None if it has gone, is another user's or is no regular file."""
+    with ignoring((*GONE, errno.EACCES, errno.ELOOP, errno.ENXIO, errno.ESPIPE, errno.EISDIR)):
+        fd = os.open(path, os.O_RDONLY | _SAFELY)
+        try:
+            return os.pread(fd, size, max(0, os.fstat(fd).st_size - size))
+        finally:
+            os.close(fd)
+    return None
+
+
 def _read_and_check(fd: int, item: Item) -> ReadResult:
     status, trailer_bytes = os.fstat(fd), format.trailer_bytes(item.name)
     size = status.st_size - trailer_bytes

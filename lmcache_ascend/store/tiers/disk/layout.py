@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lmcache_ascend.core.keys import MODEL_BYTES, TENANT_BYTES
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.disk import files
 
@@ -60,8 +61,25 @@ class Layout:
 
     def walk(self) -> Iterator[File]:
         """Yields every object's file, and removes the owners' folders that it finds empty."""
-        yield from _walk(self._root, _FOLDERS_1, "", prunes=False)
+        yield from self.walk_ownerless()
         yield from _walk(self._root_2, _FOLDERS_2, "", prunes=True)
+
+    def walk_ownerless(self) -> Iterator[File]:
+        return _walk(self._root, _FOLDERS_1, "", prunes=False)
+
+    def walk_owners(self, owners: Owners) -> Iterator[File]:
+        """Opens no other owner's folder."""
+        if owners.is_everyone:
+            yield from self.walk()
+            return
+        for model in self.models() if owners.models is None else owners.models:
+            parts = [part.hex() for part in (model, owners.tenant) if part]
+            folder = "/".join([self._root_2, *parts])
+            yield from _walk(folder, _FOLDERS_2[len(parts) :], "".join(parts), prunes=True)
+
+    def models(self) -> list[bytes]:
+        names = (entry.name for entry in files.entries(self._root_2))
+        return [bytes.fromhex(name) for name in names if _FOLDERS_2[0].fullmatch(name)]
 
     def free_bytes(self) -> int:
         """On the file system. A user's quota may allow less."""

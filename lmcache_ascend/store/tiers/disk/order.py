@@ -2,11 +2,17 @@
 
 import heapq
 import time
+from collections.abc import Callable
+from functools import partial
 
 from lmcache_ascend.store.tiers.disk.layout import File, Layout
 
+ANY_TIME = 2**63
+
 _STAMP_BYTES = 8
 _FREED_AT_ONCE = 4096
+
+Take = Callable[[float], File | None]  # gives up the next victim, if it finds one by this deadline
 
 
 class Order:
@@ -17,13 +23,28 @@ class Order:
     Any store may use or delete a file, so an entry is checked when it comes to the top.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, on_gone: Callable[[bytes], object] | None = None) -> None:
         self.vanished = 0  # entries whose files had gone, since the last `begin_scan`
-        self._layout = layout
+        self._layout, self._on_gone = layout, on_gone
         self._heaps: list[list[bytes]] = [[]]  # the older ones serve until a scan fills the last
 
     def add(self, file: File) -> None:
-        heapq.heappush(self._heaps[-1], _entry(file))
+        self._push(file)
+
+    def expect(self, file: File) -> None:
+        """The file is about to be written. Only quotas need to know, as of the next two calls."""
+
+    def forget(self, name: bytes) -> bool:
+        """The file has gone, or was not written. Returns whether it had been counted."""
+        return False
+
+    def unknown_bytes(self, used_bytes: int) -> int:
+        """How much of what is in use should be found by a scan."""
+        return 0
+
+    def taker(self, claim: File | None, used_bytes: int, used_before: int) -> Take:
+        """Gives the files that may be evicted, for this one if any."""
+        return partial(self.take, used_before)
 
     def oldest(self, deadline: float) -> File | None:
         """None if there is no file, or if outdated entries have taken until the deadline."""
@@ -33,9 +54,11 @@ class Order:
                 return file
             self._pop(entry)
             if file:
-                self.add(file)
+                self._push(file)
             else:
                 self.vanished += 1
+                if self._on_gone:
+                    self._on_gone(entry[_STAMP_BYTES:])
             if time.monotonic() > deadline:
                 break
         return None
@@ -58,6 +81,9 @@ class Order:
             heap = self._heaps.pop(0)
             while heap:
                 del heap[-_FREED_AT_ONCE:]
+
+    def _push(self, file: File) -> None:
+        heapq.heappush(self._heaps[-1], _entry(file))
 
     def _pop(self, entry: bytes) -> None:
         for heap in self._heaps:

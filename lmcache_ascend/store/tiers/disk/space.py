@@ -12,16 +12,17 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lmcache_ascend.store.stats import EvictionAges
 from lmcache_ascend.store.tiers.disk.layout import File, Layout
 from lmcache_ascend.store.tiers.disk.ledger import Counts, Ledger
-from lmcache_ascend.store.tiers.disk.order import Order
-
-ANY_TIME = 2**63
+from lmcache_ascend.store.tiers.disk.order import ANY_TIME, Order
+from lmcache_ascend.store.tiers.disk.quota import QuotaOrder
 
 _STEP_FILES = 256
+_UNKNOWN_SHARE = 1 / 16  # of the limit: how much may be of unknown tenants before a scan is due
 _TRIM_BYTES = 64 << 20  # evicted at a time, so that other writers get the lock in between
 _PATIENCE_SECONDS = 1.0  # for finding files to evict. A slower write could pass for a hung disk
 
@@ -39,10 +40,14 @@ class _Scan:
 
 
 class Space:
-    def __init__(self, layout: Layout, limit_bytes: int) -> None:
+    def __init__(self, layout: Layout, limit_bytes: int, tenant_quota: float | None) -> None:
+        self.eviction_ages = EvictionAges()
         self._layout, self._limit_bytes = layout, limit_bytes
         self._lock = threading.Lock()  # for the next four. No file is written or evicted under it
-        self._ledger, self._order = Ledger(layout), Order(layout)
+        self._ledger = Ledger(layout)
+        self._order = (
+            QuotaOrder(layout, int(tenant_quota * limit_bytes)) if tenant_quota else Order(layout)
+        )
         self._last_scan: _Scan | None = None
         self._unrecorded = 0  # the bytes in use that the ledger does not account for
         self._scan_lock = threading.Lock()
@@ -60,23 +65,26 @@ class Space:
             for _ in self._scan_in_steps():
                 pass
 
-    def claim(self, size: int, used_at: int) -> bool:
+    def claim(self, file: File) -> bool:
         """Makes room for a file by evicting older ones, or returns False and evicts nothing."""
-        if size > self._limit_bytes:
+        if (size := file.size) > self._limit_bytes:
             return False
         with self._lock:
             self._ledger.refresh()
         self._continue_scan(size)
         with self._lock:
-            victims = self._choose(lambda: min(size, self._excess(size)), used_at)
+            victims = self._choose(lambda: min(size, self._excess(size)), file.used_at, file)
             if _size(victims) < min(size, self._excess(size)):
                 self._put_back(victims)
                 return False
             self._ledger.record(Counts(added=size, removed=_size(victims)))
+            self._order.expect(file)
+            if victims and victims[0].used_at:
+                self.eviction_ages.add((time.time_ns() - victims[0].used_at) / 1e9)
         try:
             self._delete(victims)
         except BaseException:
-            self.release(size)
+            self.release(file)
             raise
         return True
 
@@ -86,48 +94,55 @@ class Space:
             self._ledger.record(Counts(settled=file.size))
             self._order.add(file)
         # One file's worth at a time: other writers take the room as soon as it is counted as free.
-        self._trim(file.size, file.used_at + 1, time.monotonic() + _PATIENCE_SECONDS)
+        self._trim(file.size, file.used_at + 1, time.monotonic() + _PATIENCE_SECONDS, file)
 
-    def release(self, size: int) -> None:
+    def release(self, file: File) -> None:
         """The file that room was claimed for was not written."""
         with self._lock:
-            self._ledger.record(Counts(removed=size, settled=2 * size))
+            self._ledger.record(Counts(removed=file.size, settled=2 * file.size))
+            self._order.forget(file.name)
             self._ledger.refresh()
 
     def trim(self) -> None:
         """Evicts until the limit holds."""
-        self._trim(_TRIM_BYTES, ANY_TIME, math.inf)
+        self._trim(_TRIM_BYTES, ANY_TIME, math.inf, None)
 
     def free(self, at_least: int, wanted: int, used_before: int) -> bool:
         """Evicts `wanted` bytes whatever the limit, or nothing if it cannot evict `at_least`."""
         self._continue_scan(self._limit_bytes)
-        return self._evict(lambda: wanted, at_least, used_before)
+        return self._evict(lambda: wanted, at_least, used_before, None)
 
-    def remove(self, victims: Sequence[File]) -> None:
-        if victims:
+    def remove(self, files: Iterable[File]) -> tuple[int, int]:
+        """Returns their number and their bytes."""
+        found, count, size = iter(files), 0, 0
+        while victims := list(itertools.islice(found, _STEP_FILES)):
             with self._lock:
                 self._ledger.record(Counts(removed=_size(victims)))
+                for victim in victims:
+                    self._order.forget(victim.name)
             self._delete(victims)
+            count, size = count + len(victims), size + _size(victims)
+        return count, size
 
     def clear(self) -> None:
-        found = self._layout.walk()
-        while victims := list(itertools.islice(found, _STEP_FILES)):
-            self.remove(victims)
+        self.remove(self._layout.walk())
         self.scan()
 
     def _excess(self, size: int) -> int:
         """By how much `size` more bytes would pass the limit."""
         return (self.used_bytes or 0) + size - self._limit_bytes
 
-    def _trim(self, step_bytes: int, used_before: int, deadline: float) -> None:
-        while self._evict(lambda: min(step_bytes, self._excess(0)), 1, used_before):
+    def _trim(self, step_bytes: int, used_before: int, deadline: float, claim: File | None) -> None:
+        while self._evict(lambda: min(step_bytes, self._excess(0)), 1, used_before, claim):
             if time.monotonic() > deadline:
                 return
 
-    def _evict(self, wanted: Callable[[], int], at_least: int, used_before: int) -> bool:
+    def _evict(
+        self, wanted: Callable[[], int], at_least: int, used_before: int, claim: File | None
+    ) -> bool:
         with self._lock:
             self._ledger.refresh()
-            victims = self._choose(wanted, used_before)
+            victims = self._choose(wanted, used_before, claim)
             if _size(victims) < at_least:
                 self._put_back(victims)
                 return False
@@ -135,10 +150,13 @@ class Space:
         self._delete(victims)
         return True
 
-    def _choose(self, wanted: Callable[[], int], used_before: int) -> list[File]:
+    def _choose(
+        self, wanted: Callable[[], int], used_before: int, claim: File | None
+    ) -> list[File]:
         """Takes the oldest files, up to `wanted` bytes. The caller must count or put back each."""
         victims, size, deadline = [], 0, time.monotonic() + _PATIENCE_SECONDS
-        while size < wanted() and (victim := self._order.take(used_before, deadline)):
+        take = self._order.taker(claim, self.used_bytes or 0, used_before)
+        while size < wanted() and (victim := take(deadline)):
             victims.append(victim)
             size += victim.size
         if victims:
@@ -183,6 +201,8 @@ class Space:
         if not last or self._ledger.has_gaps:
             return True
         if self._excess(size) > 0:
+            if self._order.unknown_bytes(self.used_bytes or 0) > _UNKNOWN_SHARE * self._limit_bytes:
+                return True
             oldest = self._order.oldest(time.monotonic() + _PATIENCE_SECONDS)
             has_unknown_files = self._ledger.added_by_others > last.added_by_others
             if not oldest or (has_unknown_files and oldest.used_at > last.began_at):

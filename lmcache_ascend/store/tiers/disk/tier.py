@@ -1,6 +1,7 @@
 """The calls that the store makes of a directory."""
 
 import errno
+import itertools
 import os
 import stat
 import threading
@@ -9,14 +10,25 @@ from collections.abc import Callable, Sequence
 
 from lmcache_ascend.core.keys import OWNER_BYTES
 from lmcache_ascend.core.labels import Medium
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Tier, TierCapabilities, Use
+from lmcache_ascend.store.tiers.base import (
+    Item,
+    NoRoom,
+    ReadResult,
+    Removed,
+    Tier,
+    TierCapabilities,
+    Use,
+)
 from lmcache_ascend.store.tiers.disk import files
 from lmcache_ascend.store.tiers.disk.full import FullDisk
 from lmcache_ascend.store.tiers.disk.layout import File, Layout, create
-from lmcache_ascend.store.tiers.disk.space import ANY_TIME, Space
+from lmcache_ascend.store.tiers.disk.order import ANY_TIME
+from lmcache_ascend.store.tiers.disk.space import Space
 
 _WRITE_TRIES = 8
+_SAMPLED_FILES = 256  # of each model, for its served names
 _NAME_OF_EACH_FORMAT = (bytes(32), bytes(OWNER_BYTES + 32))
 
 
@@ -28,13 +40,15 @@ class DiskTier(Tier):
         tracks_use=True,
         max_writes=4,
         batch_bytes=4 << 20,
+        can_purge=True,
+        can_expire=True,
     )
     limit_bytes: int
 
-    def __init__(self, directory: str, limit_bytes: int) -> None:
+    def __init__(self, directory: str, limit_bytes: int, tenant_quota: float | None = None) -> None:
         self.limit_bytes = limit_bytes
         self._layout = Layout(directory)
-        self._space = Space(self._layout, limit_bytes)
+        self._space = Space(self._layout, limit_bytes, tenant_quota)
         self._full_disk = FullDisk(self._layout, self._space)
         self._eviction_lock = threading.Lock()
         self._trial_bytes = files.BLOCK_BYTES
@@ -42,6 +56,10 @@ class DiskTier(Tier):
     @property
     def used_bytes(self) -> int | None:  # type: ignore[override]
         return self._space.used_bytes
+
+    @property
+    def eviction_age_seconds(self) -> float | None:  # type: ignore[override]
+        return self._space.eviction_ages.median()
 
     def path(self, name: bytes) -> str:
         return self._layout.path(name)
@@ -78,6 +96,41 @@ class DiskTier(Tier):
     def clear(self) -> None:
         self._space.clear()
 
+    def purge(self, owners: Owners, is_dry_run: bool) -> Removed:
+        found = self._layout.walk_owners(owners)
+        count, size = 0, 0
+        if is_dry_run:
+            for file in found:
+                count, size = count + 1, size + file.size
+        else:
+            count, size = self._space.remove(found)
+        has_ownerless = not owners.is_everyone and any(self._layout.walk_ownerless())
+        return Removed(count, size, has_ownerless)
+
+    def models(self) -> set[tuple[bytes, str]]:
+        found = set()
+        for model in self._layout.models():
+            sample = self._layout.walk_owners(Owners(frozenset([model])))
+            for file in itertools.islice(sample, _SAMPLED_FILES):
+                provenance = format.provenance(self._trailer(file) or b"")
+                if provenance and provenance.model:
+                    found.add((model, provenance.model))
+        return found
+
+    def expire(self, computed_before: int) -> int:
+        """Reads every trailer. A file is gone after some twenty sweeps, which bounds the cost."""
+
+        def is_expired(file: File) -> bool:
+            if not format.has_owner(file.name):
+                return True
+            if (trailer := self._trailer(file)) is None:
+                return False
+            provenance = format.provenance(trailer)
+            return provenance is None or provenance.computed_at < computed_before
+
+        self._layout.remove_leftovers()
+        return self._space.remove(filter(is_expired, self._layout.walk()))[0]
+
     def explain(self, error: BaseException) -> str:
         if not (isinstance(error, OSError) and error.errno):
             return repr(error)
@@ -85,6 +138,9 @@ class DiskTier(Tier):
         if error.errno in files.FULL:
             return f"{cause}; free some space, or lower LMCACHE_MAX_LOCAL_DISK_SIZE"
         return f"{cause}; make LMCACHE_LOCAL_DISK a writable directory"
+
+    def _trailer(self, file: File) -> bytes | None:
+        return files.read_end(self.path(file.name), format.TRAILER_2_BYTES)
 
     def _scan(self) -> None:
         self._space.scan()
@@ -133,7 +189,7 @@ class DiskTier(Tier):
         return has_room
 
     def _add(self, item: Item, file: File) -> bool:
-        if not self._space.claim(file.size, file.used_at):
+        if not self._space.claim(file):
             return False
         is_new = False
         try:
@@ -142,7 +198,7 @@ class DiskTier(Tier):
             if is_new:
                 self._space.keep(file)
             else:
-                self._space.release(file.size)
+                self._space.release(file)
         return True
 
     def _put(self, item: Item, used_at: int) -> bool:

@@ -16,17 +16,24 @@ from lmcache_ascend.store.tiers.fetch.patience import patience_for
 from lmcache_ascend.store.tiers.fetch.read_ahead import ReadAhead
 from lmcache_ascend.store.tiers.fetch.read_plan import ReadPlan, Sizes
 from lmcache_ascend.store.tiers.lower import LowerTiers
-from lmcache_ascend.store.tiers.prefetch import QueueEntry
+from lmcache_ascend.store.tiers.prefetch import PrefetchQueue, QueueEntry
 from lmcache_ascend.store.tiers.runner import TierRunner
 
 
 class Fetch:
     """Chunks are counted from the request's first key. Call `close` when the lease ends."""
 
-    def __init__(self, lower: LowerTiers, match: Match, requester: Session, start: float) -> None:
+    def __init__(
+        self,
+        lower: LowerTiers,
+        queue: PrefetchQueue,
+        match: Match,
+        requester: Session,
+        start: float,
+    ) -> None:
         self.known = 0  # chunks that some tier has, with or without a resume point
         self.miss_reason: MissReason | None = None  # if the tiers gave one
-        self._lower, self._clock = lower, lower.clock
+        self._lower, self._queue, self._clock = lower, queue, lower.clock
         self._match, self._request, self._requester = match, match.request, requester
         self._patience = patience_for(match.request, start, lower.clock)
         self._sizes = Sizes.of(match.required, match.request.first_chunk + len(match.request.keys))
@@ -72,7 +79,7 @@ class Fetch:
         """Gives up the fetch's share of the pool."""
         if entry := self._entry:
             self._entry = None
-            self._lower.prefetch.leave(entry)
+            self._queue.leave(entry)
 
     def _lengthen(self, locator: Locator, entry: QueueEntry) -> Generator[float, None, bool]:
         """Makes a plan and follows it. Returns whether another plan might get further."""
@@ -116,12 +123,12 @@ class Fetch:
             # While a scheduler waits for this lookup, none of its leases can end.
             is_admitted=not self._request.can_defer,
         )
-        self._lower.prefetch.join(entry)
+        self._queue.join(entry)
         return entry
 
     def _await_admission(self, entry: QueueEntry, plan: ReadPlan) -> Generator[float, None, bool]:
         """Returns whether the fetch has been admitted. Memory may have changed by then."""
-        match, queue = self._match, self._lower.prefetch
+        match, queue = self._match, self._queue
         entry.worth_seconds = self._patience.worth(plan.end - match.hits)
         entry.read_seconds = {r: r.speed.seconds_for(n, n) for r, n in plan.nbytes.items()}
         queue.resize(entry, self._sizes.of_hit(plan.end))
