@@ -112,10 +112,11 @@ def _describe_hits(status: Status) -> Iterator[str]:
         return
     yield f"\nHit rate: {rate:.1%} of {status.asked_tokens:,} tokens that the devices lacked"
     yield from (f"  {count:,} from {tier}" for tier, count in status.hit_tokens.items())
+    lately = words.duration(status.recent_seconds)
     for model, traffic in status.models.items():
         yield f"  {model}"
         yield f"    since the start: {_rates(traffic)}"
-        yield f"    last {words.duration(status.recent_seconds)}: {_rates(status.recent.get(model))}"
+        yield f"    last {lately}: {_rates(status.recent.get(model))}"
         if traffic.resumed_tokens:
             yield f"    {traffic.resumed_tokens:,} more tokens were loaded for preempted requests"
 
