@@ -15,8 +15,8 @@ from lmcache_ascend.config.load import pick_tier_settings
 from lmcache_ascend.core.keys import tenant_digest
 from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.protocol.messages import Purge, Purged, Status, TierPurged
+from lmcache_ascend.store.cutoffs import Clears
 from lmcache_ascend.store.process.environment import prepare_for_lmcache
-from lmcache_ascend.store.retention import Clears
 from lmcache_ascend.store.tiers import purge
 from lmcache_ascend.store.tiers.factory import make_tiers
 

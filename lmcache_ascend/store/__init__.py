@@ -6,7 +6,7 @@ leases.py         hits, from the lookup (lookup.py, match.py) until the last ran
 reservations.py   saves, from the reservation until the commit
 memory.py         the memory tier, made of index.py, eviction.py, allocator.py,
                   compactor.py and misses.py
-retention.py      which KV is too old; expiry.py and purges.py remove it
+cutoffs.py        which KV is too old; expiry.py and purges.py remove it
 pins.py           the prefixes that requests have pinned
 slices.py         does long jobs a little at a time; tables.py and chain.py keep pauses short too
 stats.py, events.py   counts for `status`, and KV events

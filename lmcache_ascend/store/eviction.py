@@ -24,8 +24,8 @@ class Evictor:
         self,
         policy: EvictionPolicy,
         index: Index,
-        quota: Quota | None,
-        retained: Collection[NodeId],
+        quota: Quota | None = None,
+        retained: Collection[NodeId] = (),
     ) -> None:
         self._policy, self._index, self._quota, self._retained = policy, index, quota, retained
         self._first: Chain[Mark] = Chain()  # the marked candidates, oldest first
@@ -53,14 +53,14 @@ class Evictor:
         """The marks stay in the old queue, from which nothing is evicted."""
         self._first = Chain()
 
-    def next_victim(self, full_owner: bytes | None) -> Node | None:
+    def next_victim(self, full_owner: bytes | None = None) -> Node | None:
         """A node that may be evicted now, which the caller must `remove`.
 
         None if there is none, and then `is_exhausted` is set, or if many had to be passed over.
         Those are offered again when they are unpinned or childless. `full_owner` wants the room,
         and has used up its quota.
         """
-        quota = self._quota if self._quota and self._quota.is_contested else None
+        quota = self._quota if self._quota and self._quota.is_contested(full_owner) else None
         first, child_counts, num_passed = self._first, self._index.child_counts.parts, 0
         while num_passed < _MAX_PASSED_NODES:
             if quota and (victims := quota.victims(full_owner)):

@@ -30,16 +30,16 @@ class Expiry:
         clock: Callable[[], float],
     ) -> None:
         self._memory, self._slices, self._counts, self._clock = memory, slices, counts, clock
-        self._retention = memory.retention
+        self._cutoffs = memory.cutoffs
         self._runners = [runner for runner in lower.runners if runner.capabilities.can_expire]
         self._next_sweep = clock()
         self._is_sweeping_memory = False
 
     def deadlines(self) -> list[float]:
-        return [] if self._retention.max_age is None else [self._next_sweep]
+        return [] if self._cutoffs.max_age is None else [self._next_sweep]
 
     def tick(self) -> None:
-        max_age = self._retention.max_age
+        max_age = self._cutoffs.max_age
         if max_age is None or self._clock() < self._next_sweep:
             return
         grace_seconds = max(_GRACE_SHARE * max_age, _MIN_GRACE_SECONDS)
@@ -48,13 +48,13 @@ class Expiry:
             self._slices.run(self._sweep_memory())
         for runner in self._runners:
             if not runner.tasks[Queue.EXPIRE]:
-                work = partial(runner.tier.expire, self._retention.expired_before)
+                work = partial(runner.tier.expire, self._cutoffs.expired_before)
                 runner.submit(Queue.EXPIRE, work, partial(self._end_sweep, runner))
 
     def _sweep_memory(self) -> Steps[None]:
         self._is_sweeping_memory = True
         for nodes in self._memory.index.batches():
-            expired = [node for node in nodes if node.computed_at < self._retention.expired_before]
+            expired = [node for node in nodes if node.computed_at < self._cutoffs.expired_before]
             work = sum(len(node.ready) for node in expired)
             self._memory.expire(expired)
             yield len(nodes) // 8 + 4 * work + 1

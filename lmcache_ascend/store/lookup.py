@@ -162,7 +162,7 @@ class PrefixLookup:
             tiers=self._fetch.media(hits) if self._fetch else [Medium.MEMORY.value] * hits,
             miss_reason=None if match.is_complete else self._miss_reason(known),
             computed_at=computed_at,
-            fresh_seconds=self._memory.retention.fresh_seconds(computed_at) if hits else None,
+            fresh_seconds=self._memory.cutoffs.fresh_seconds(computed_at) if hits else None,
         )
         if len(self.leased) == len(match.nodes):  # as for most hits, so the pins just pass on
             match.nodes = []

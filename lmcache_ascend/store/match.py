@@ -25,7 +25,7 @@ class Match:
     def scan(self, limit: int | None = None) -> None:
         """Finds and pins what memory has now of the first `limit` chunks."""
         get, required, keys = self._memory.index.nodes.get, self.required, self.request.keys[:limit]
-        nodes, expired, expired_before = [], [], self._memory.retention.expired_before
+        nodes, expired, expired_before = [], [], self._memory.cutoffs.expired_before
         if names := required.full_names:
             for chunk, key in enumerate(keys, self.request.first_chunk):
                 node = get(NodeId(key, chunk, False))

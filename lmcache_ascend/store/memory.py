@@ -11,6 +11,7 @@ from functools import partial
 from lmcache_ascend.config import StoreSettings
 from lmcache_ascend.store.allocator import Allocator, Evict
 from lmcache_ascend.store.compactor import Compactor
+from lmcache_ascend.store.cutoffs import Cutoffs
 from lmcache_ascend.store.events import KVEvents
 from lmcache_ascend.store.eviction import Evictor
 from lmcache_ascend.store.index import Index
@@ -26,7 +27,6 @@ from lmcache_ascend.store.objects import (
 )
 from lmcache_ascend.store.policy import EvictionPolicy
 from lmcache_ascend.store.policy.quota import Quota
-from lmcache_ascend.store.retention import Retention
 from lmcache_ascend.store.slices import Steps
 from lmcache_ascend.store.stats import Counts, EvictionAges
 
@@ -41,12 +41,12 @@ class MemoryTier:
         settings: StoreSettings,
         allocator: Allocator,
         policy: EvictionPolicy,
-        retention: Retention,
+        cutoffs: Cutoffs,
         events: KVEvents,
         counts: Counts,
         clock: Callable[[], float],
     ) -> None:
-        self.allocator, self.policy, self.retention = allocator, policy, retention
+        self.allocator, self.policy, self.cutoffs = allocator, policy, cutoffs
         self.only_stages = not settings.local_cpu  # for lower tiers: a node goes with its last pin
         self.retained = Counter[NodeId]()  # by how many of the requests' pins. See pins.py
         self.eviction_ages = EvictionAges()
@@ -66,7 +66,7 @@ class MemoryTier:
     ) -> Node:
         """Pins the node, which is added if need be and goes again at `unpin` if it stays empty."""
         node = self.index.nodes.parts[node_id.key[-1:]].get(node_id)
-        if node is not None and node.computed_at < self.retention.expired_before:
+        if node is not None and node.computed_at < self.cutoffs.expired_before:
             self.expire([node])
             node = None
         if node is None:
@@ -134,7 +134,7 @@ class MemoryTier:
                 if self._quota:  # a batch is wholly within the quota, or wholly beyond it
                     room = min(room, self._quota.room(owner, aligned(size)))
                 batch = run[done : done + (room or _MAX_GRANTED_OBJECTS)]
-                evict = partial(self._evict, None if room else owner)
+                evict = partial(self._evict, full_owner=None if room else owner)
                 count = yield from self._reserve_batch(batch, size, granted, evict)
                 done += count
                 if count < len(batch):
@@ -286,7 +286,7 @@ class MemoryTier:
             self._quota.count(objects, -1)
         self.allocator.free([stored.allocation for stored in objects])
 
-    def _evict(self, full_owner: bytes | None, wanted_bytes: int) -> list[PoolRange] | None:
+    def _evict(self, wanted_bytes: int, full_owner: bytes | None = None) -> list[PoolRange] | None:
         """An `allocator.Evict`. What has been cleared goes before anything that can be found."""
         if self.index.has_cleared:
             node = self.index.pop_cleared()

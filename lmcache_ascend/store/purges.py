@@ -27,7 +27,7 @@ class Purges:
         self, memory: MemoryTier, lower: LowerTiers, pins: Pins, slices: Slices, outbox: Outbox
     ) -> None:
         self._memory, self._lower, self._pins = memory, lower, pins
-        self._slices, self._outbox, self._retention = slices, outbox, memory.retention
+        self._slices, self._outbox, self._cutoffs = slices, outbox, memory.cutoffs
         self._models: dict[purge.Model, None] = {}  # that engines have used, oldest first
 
     def note_model(self, session: Session, origin: Origin | None) -> None:
@@ -43,7 +43,7 @@ class Purges:
             yield from self._memory.free_cleared()
             then()
 
-        self._retention.clears.add(Owners(), None, self._retention.time_ns())
+        self._cutoffs.clears.add(Owners(), None, self._cutoffs.time_ns())
         self._memory.clear()
         self._slices.run(self._memory.free_cleared())
         self._slices.run(self._pins.remove_if(lambda owner, model: True))
@@ -83,7 +83,7 @@ class Purges:
             )
 
         if not request.is_dry_run:
-            self._retention.clears.add(owners, request.model, self._retention.time_ns())
+            self._cutoffs.clears.add(owners, request.model, self._cutoffs.time_ns())
         self._slices.run(start())
 
     def _purge_memory(self, request: Purge, owners: Owners) -> Steps[TierPurged]:

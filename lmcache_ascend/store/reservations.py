@@ -68,8 +68,8 @@ class Reservations:
         absent: list[AbsentObject] = []
         positions: dict[tuple[Node, bytes], int] = {}  # in the request, of the absent objects
         owner = request.origin.owner if request.origin else b""
-        retention = self._memory.retention
-        now, oldest_kept = retention.time_ns(), retention.oldest_kept(owner, session.model)
+        cutoffs = self._memory.cutoffs
+        now, oldest_kept = cutoffs.time_ns(), cutoffs.oldest_kept(owner, session.model)
         for position, new in enumerate(request.objects):
             if (spec := session.specs.get(new.group)) is None:
                 continue

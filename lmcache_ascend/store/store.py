@@ -39,6 +39,7 @@ from lmcache_ascend.protocol.messages import (
 )
 from lmcache_ascend.store.allocator import Allocator, Pool
 from lmcache_ascend.store.curve import Curves
+from lmcache_ascend.store.cutoffs import Clears, Cutoffs
 from lmcache_ascend.store.engines import Engine, Engines, Session
 from lmcache_ascend.store.events import KVEvents
 from lmcache_ascend.store.exclusive import Exclusivity
@@ -51,7 +52,6 @@ from lmcache_ascend.store.pins import Pins
 from lmcache_ascend.store.policy import make_policy
 from lmcache_ascend.store.purges import Purges
 from lmcache_ascend.store.reservations import Reservations
-from lmcache_ascend.store.retention import Clears, Retention
 from lmcache_ascend.store.slices import Slices
 from lmcache_ascend.store.stats import RECENT_SECONDS, StoreStats
 from lmcache_ascend.store.tiers import Tier
@@ -90,9 +90,9 @@ class Store:
         self._outbox, self._stats, self._slices = Outbox(), StoreStats(clock), Slices()
         self._events, counts = KVEvents(self._outbox), self._stats.counts
         self.engines = Engines()
-        self._retention = Retention(settings.max_age, clears or Clears(), time_ns)
+        self._cutoffs = Cutoffs(settings.max_age, clears or Clears(), time_ns)
         self.memory = MemoryTier(
-            settings, Allocator(pool), policy, self._retention, self._events, counts, clock
+            settings, Allocator(pool), policy, self._cutoffs, self._events, counts, clock
         )
         timeout = settings.tier_timeout
         self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
@@ -110,7 +110,7 @@ class Store:
 
     def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
-        self._retention.advance()
+        self._cutoffs.advance()
         sender = self.engines.sessions.get(connection)
         match message, sender:
             case Lookup() as request, Session() as session:
@@ -160,7 +160,7 @@ class Store:
 
     def disconnect(self, connection: Hashable) -> list[Outgoing]:
         """Takes back all that the connection held."""
-        self._retention.advance()
+        self._cutoffs.advance()
         if session := self.engines.sessions.get(connection):
             self.engines.close_session(session)
             if session.hello.device_chunks:
@@ -173,7 +173,7 @@ class Store:
 
     def tick(self) -> list[Outgoing]:
         """Ends the lower tiers' finished tasks, does a slice, and lets waiting lookups go on."""
-        self._retention.advance()
+        self._cutoffs.advance()
         for part in self.lower, self._reservations, self.pins, self._expiry, self._slices:
             part.tick()
         self._leases.resume()

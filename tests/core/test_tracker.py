@@ -153,7 +153,9 @@ def test_every_token_is_a_hit_or_a_miss_with_its_reason():
     tokens = offer(tracker, 3, local_tokens=4, media=["memory", "memory", "disk"])
     _, counts = tracker.allocated("a", [TABLE], tokens)
     hit = {"memory": 12, "disk": 8}
-    assert counts == TokenCounts(41, hit, {"evicted": 8, "bypassed": 8, "partial_chunk": 5})
+    assert counts == TokenCounts(
+        41, hit, {"evicted": 8, "bypassed": 8, "partial_chunk": 5}, device=4
+    )
     assert tracker.hit_tokens("a", tokens) == hit
 
 

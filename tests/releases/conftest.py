@@ -56,6 +56,7 @@ def start(store, npu, monkeypatch):
             rigs.append(running.enter_context(Rig(**options)))
             return rigs[-1]
 
+        start.rigs = rigs  # a test that closes one takes it out
         yield start
         npu.set(patience=2, fail_copies=0)
         for rig in rigs:

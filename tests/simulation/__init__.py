@@ -8,6 +8,7 @@
     clients     requests that share prefixes, and their cancels
     faults      what goes wrong
     checks      what must hold after each step, and whenever the engine is at rest
+    forgetting  that purged and expired KV is never loaded, and leaves
     simulation  the loop that joins them
 
 Only `scenario`, `clock` and the command line may be imported before the fake NPU is active.

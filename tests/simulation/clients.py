@@ -7,10 +7,16 @@ import numpy as np
 from vllm import SamplingParams
 
 from lmcache_ascend.testing.rig import Request, engine
-from lmcache_ascend.testing.rig.requests import Text
+from lmcache_ascend.testing.rig.requests import Text, digest
 from tests.simulation.scenario import MAX_OUTPUT, MAX_PROMPT
 
 _SPARE_TOKENS = 16  # drafts and steps planned ahead run past a request's last token
+_HINTS = {
+    "pin": {"lmcache.pin": 1},
+    "named pin": {"lmcache.pin": 5, "lmcache.pin_id": "name"},
+    "unpin": {"lmcache.unpin": "name"},
+    "prefetch": {"lmcache.prefetch": True},
+}
 
 
 class RequestId(str):
@@ -21,34 +27,39 @@ class RequestId(str):
 
 
 class Clients:
-    def __init__(self, rig, random, seen, priorities):
+    def __init__(self, rig, random, seen, scenario):
         self.live = {}
         self.sent = 0
         self._rig, self._random, self._seen = rig, random, seen
-        self._priorities = 3 if priorities else 1
-        self._recent = deque([[]], maxlen=16)
+        self._priorities = 3 if scenario.priorities else 1
+        self._salts, self._has_hints = scenario.salts, scenario.has_hints
+        self._recent = deque([([], None)], maxlen=16)
         self._weights = np.uint64(0)
 
     def send_any(self, is_talkative):
         random = self._random
-        earlier = random.choice(self._recent)
+        earlier, salt = random.choice(self._recent)
         shared = random.choice([0, *[len(earlier)] * 4, random.randint(0, len(earlier))])
         tokens = earlier[:shared] + self.new_tokens(
             random.choice([0, 1, 5, 12] if shared else [6, 25])
         )
         max_tokens = random.randint(1, MAX_OUTPUT) if is_talkative else random.choice([1, 1, 2])
-        request = self.send(tokens[:MAX_PROMPT] or self.new_tokens(6), max_tokens)
+        if len(self._salts) > 1 and (not shared or random.random() < 0.1):
+            salt = random.choice(self._salts)
+        request = self.send(tokens[:MAX_PROMPT] or self.new_tokens(6), max_tokens, salt)
         for _ in range(random.choice([0] * 7 + [2]) if shared else 0):  # as with n=3
-            self.send(request.prompt, max_tokens)
+            self.send(request.prompt, max_tokens, salt)
         known = len(request.prompt) + random.choice([0, max_tokens])
-        self._recent.append(request.text.tokens[:known])
+        self._recent.append((request.text.tokens[:known], salt))
 
     def new_tokens(self, count):
         return [self._random.randrange(10, 30000) for _ in range(count)]
 
-    def send(self, tokens, max_tokens):
+    def send(self, tokens, max_tokens, salt=None):
         self.sent += 1
-        text = Text(tokens, len(tokens) + max_tokens + _SPARE_TOKENS, 0, [])
+        root = digest(salt) if salt else 0
+        text = Text(tokens, len(tokens) + max_tokens + _SPARE_TOKENS, root, [])
+        hint = self._random.choice([None] * 12 + [*_HINTS]) if self._has_hints and salt else None
         text.hashes ^= self._weights
         request = Request(RequestId(self.sent), tokens, max_tokens, text)
         self.live[request.id] = self._rig.requests[request.id] = request
@@ -56,9 +67,9 @@ class Clients:
             self._rig.core,
             request,
             [],
-            sampling_params=_sampling(max_tokens),
+            sampling_params=_sampling(max_tokens, hint),
             lora_request=None,
-            cache_salt=None,
+            cache_salt=salt,
             priority=self._random.randrange(self._priorities),
         )
         return request
@@ -102,5 +113,6 @@ class Clients:
 
 
 @functools.cache
-def _sampling(max_tokens):
-    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
+def _sampling(max_tokens, hint):
+    extra = hint and {"kv_transfer_params": _HINTS[hint]}
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0, extra_args=extra)

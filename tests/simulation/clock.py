@@ -3,15 +3,21 @@
 import heapq
 import itertools
 
+_START_NS = 1_700_000_000 * 10**9
+
 
 class Clock:
     def __init__(self):
         self.now = 0.0
         self._events = []
-        self._order = itertools.count()
+        self._order, self._readings = itertools.count(), itertools.count()
 
     def __call__(self):
         return self.now
+
+    def time_ns(self):
+        """No two readings are equal, as no two events in a real host are at the same time."""
+        return _START_NS + int(self.now * 1e9) + next(self._readings)
 
     def at(self, time, action):
         heapq.heappush(self._events, (time, next(self._order), action))

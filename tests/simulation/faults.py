@@ -1,14 +1,19 @@
 """What goes wrong. Each fault is a method that says whether it struck, and ends by itself."""
 
 import os
+from functools import partial
 
 from lmcache_ascend.core.groups import ObjectExtent
+from lmcache_ascend.core.keys import tenant_digest
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.protocol.messages import (
     Attach,
     Clear,
     GroupShape,
     Hello,
     NewObject,
+    Purge,
+    Purged,
     Reserve,
     Shard,
     Welcome,
@@ -69,6 +74,22 @@ class Faults:
     def cleared_store(self):
         """As by `lmcache-ascend clear`."""
         return self._visit([Clear()])
+
+    def purged_tenant(self):
+        """As by `lmcache-ascend clear --salt`, on every host."""
+        hosts, salt = self._simulation.hosts, self._random.choice(self._simulation.scenario.salts)
+        if not all(host.is_running for host in hosts):
+            return False
+        request = Purge(owners=Owners(tenant=tenant_digest(salt)), is_remote=True)
+        forgetting, asked_at, pending = self._simulation.forgetting, self._clock.now, set(hosts)
+
+        def on_answer(host, answer):
+            if isinstance(answer, Purged) and not any(tier.problem for tier in answer.tiers):
+                pending.remove(host)
+                if not pending:
+                    forgetting.purged(salt, asked_at)
+
+        return all(self._visit([request], None, h, partial(on_answer, h)) for h in hosts)
 
     def full_pool(self):
         """Another engine reserves all that it can, and dies before it has written anything."""
@@ -170,14 +191,15 @@ class Faults:
         self._later(lambda: self._npu.set(**{switch: 0}))
         return True
 
-    def _visit(self, messages, shard=None):
-        host = self._random.choice(self._simulation.hosts)
+    def _visit(self, messages, shard=None, host=None, on_answer=lambda answer: None):
+        host = host or self._random.choice(self._simulation.hosts)
         if not host.is_running:
             return False
         channel = Channel(host, Hello(f"visitor {self._clock.now}", "other"))
 
         def on_news():
             for answer in channel.receive():
+                on_answer(answer)
                 if isinstance(answer, Welcome):
                     os.close(answer.pool_fd)
                     if shard:

@@ -10,6 +10,7 @@ import msgspec
 from lmcache_ascend.config import Settings
 from lmcache_ascend.protocol import wire
 from lmcache_ascend.protocol.messages import Lost, Welcome
+from lmcache_ascend.store.cutoffs import Clears
 from lmcache_ascend.store.process.pool import SharedPool
 from lmcache_ascend.store.store import Store
 from tests.simulation.scenario import LOOKUP_SECONDS
@@ -21,7 +22,13 @@ class Host:
     def __init__(self, clock, random, scenario, threads, tiers):
         self.clock, self.random, self.tiers = clock, random, tiers
         self._threads = threads
-        self._settings = Settings(lookup_timeout=LOOKUP_SECONDS, local_cpu=scenario.local_cpu)
+        self._settings = Settings(
+            lookup_timeout=LOOKUP_SECONDS,
+            local_cpu=scenario.local_cpu,
+            max_age=scenario.max_age,
+            tenant_quota=scenario.tenant_quota,
+        )
+        self._clears = Clears()  # as their file does, they outlast a store
         self.latency = LATENCY_SECONDS
         self.store = None
         self.channels = []
@@ -37,7 +44,14 @@ class Host:
     def start(self):
         self.pool = SharedPool(self._pool_bytes)
         self.store = Store(
-            self._settings, self.pool, self.clock, self.tiers, self._wake, self._threads
+            self._settings,
+            self.pool,
+            self.clock,
+            self.tiers,
+            self._wake,
+            self._threads,
+            self._clears,
+            self.clock.time_ns,
         )
         for channel in self.channels:
             self.clock.after(self.random.expovariate(200), partial(channel.connect, self.store))

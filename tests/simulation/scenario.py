@@ -54,23 +54,40 @@ class Scenario:
     has_remote: bool = False  # one for all hosts
     local_cpu: bool = True
     has_fixed_wait: bool = False
+    salts: tuple[str | None, ...] = (None,)
+    max_age: float | None = None
+    tenant_quota: float | None = None
+    has_hints: bool = False  # some requests pin, unpin or prefetch
 
     @classmethod
     def of(cls, seed):
-        """Every second hundred of seeds has lower tiers."""
+        """Every second hundred of seeds has lower tiers, and every third seed has tenants."""
         scenario = cls._in_memory(seed)
-        if seed % 200 < 100:
-            return scenario
-        draw = random.Random(f"tiers {seed}")
+        scenario = scenario._with_tiers() if seed % 200 >= 100 else scenario
+        return scenario._with_tenants() if seed % 3 == 2 else scenario
+
+    def _with_tenants(self):
+        draw = random.Random(f"tenants {self.seed}")
+        return replace(
+            self,
+            salts=(None, "alice", "bob"),
+            max_age=draw.choice([None, 1, 1, 3]),
+            tenant_quota=draw.choice([None, 0.3, 0.6]),
+            has_hints=True,
+            faults=(*self.faults, "purged_tenant"),
+        )
+
+    def _with_tiers(self):
+        draw = random.Random(f"tiers {self.seed}")
         disks = draw.choice([0, 1, 1, 3])
         return replace(
-            scenario,
+            self,
             disks=disks,
             has_remote=not disks or draw.random() < 0.5,
             local_cpu=draw.random() < 0.7,
             has_fixed_wait=draw.random() < 0.3,
             pool_pages=draw.choice([30, 60, 200]),
-            faults=(*scenario.faults[::2], *(f for f in TIER_FAULTS if draw.random() < 0.7)),
+            faults=(*self.faults[::2], *(f for f in TIER_FAULTS if draw.random() < 0.7)),
         )
 
     @classmethod

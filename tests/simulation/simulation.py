@@ -23,6 +23,7 @@ from tests.simulation import faults
 from tests.simulation.checks import Checks
 from tests.simulation.clients import Clients
 from tests.simulation.clock import Clock
+from tests.simulation.forgetting import Forgetting
 from tests.simulation.hosts import Channel, Host
 from tests.simulation.ranks import PromptNpuConnector, Rank, run_devices, watch_for_other_threads
 from tests.simulation.scenario import LOOKUP_SECONDS, MAX_OUTPUT, MAX_PROMPT, SPAN, TIER_SECONDS
@@ -106,8 +107,13 @@ class Simulation:
         tokens = self.clients.new_tokens(self.rig.connector.scheduler._setup.chunking.tokens + 2)
         for _ in range(2):
             request = self.clients.send(tokens, 1)
-            self._come_to_rest()
+            if self.scenario.max_age is None:
+                self._come_to_rest()
+            else:  # it would expire
+                self._finish_requests()
+                self.clock.advance(0.3)
             assert self.rig.scheduler.kv_cache_manager.reset_prefix_cache()
+        self._come_to_rest()
         return request.restored > 0
 
     def _serve(self, until_sent):
@@ -156,6 +162,7 @@ class Simulation:
         self._finish_requests()
         self.clock.advance(faults.LONGEST_SECONDS + (20 if self.tiers else 1))  # to reconnect
         self.checks.at_rest()
+        self.forgetting.at_rest()
 
     def _between_hooks(self, call):
         """Stores, transfer threads and devices do not wait for a step to end."""
@@ -179,7 +186,9 @@ class Simulation:
         )  # prompts are short
         for host in self.hosts:
             self._cleanup.callback(host.close)
-        runtime = Runtime(self.clock, self._connect, False, self.random.randbytes)
+        runtime = Runtime(
+            self.clock, self._connect, False, self.random.randbytes, self.clock.time_ns
+        )
         enter(mock.patch.object(_CONNECTOR, "runtime", runtime))
         enter(mock.patch.object(worker_side, "NpuConnector", self._make_npu_connector))
         if since("0.35"):  # its runner polls for as long as the last step is recent
@@ -188,8 +197,9 @@ class Simulation:
         self.rig = enter(_make_rig(scenario, enter(tempfile.TemporaryDirectory()), self.has_bug))
         self._cleanup.callback(self._calm_down, npu)
         self.ranks = [Rank(w, self.clock, self.random, scenario.patience) for w in self.rig.workers]
-        self.clients = Clients(self.rig, self.random, self.seen, scenario.priorities)
+        self.clients = Clients(self.rig, self.random, self.seen, scenario)
         self.checks = Checks(self)
+        self.forgetting = Forgetting(self)
         self.faults = faults.Faults(self)
         self.rig.hooks.listeners.append(self._between_hooks)
         for rank in self.ranks:

@@ -5,6 +5,9 @@ import pytest
 from tests.simulation.scenario import Scenario
 from tests.simulation.simulation import Simulation, SimulationFailed
 
+from lmcache_ascend.core.ages import Ages  # isort: skip
+from lmcache_ascend.store.cutoffs import Clears  # isort: skip
+from lmcache_ascend.store.expiry import Expiry  # isort: skip
 from lmcache_ascend.core.tracker import Tracker  # isort: skip
 from lmcache_ascend.integration.vllm import requests, shared_loads  # isort: skip
 from lmcache_ascend.integration.vllm.device_cache import DeviceCache  # isort: skip
@@ -84,6 +87,24 @@ def test_a_request_waits_for_a_load_that_has_ended(monkeypatch):
 def test_a_second_save_reads_blocks_that_have_a_new_owner(monkeypatch):
     monkeypatch.setattr(DeviceCache, "_is_intact", lambda self, chunk: True)
     is_caught(WRONG_BYTES, prefix_caching=True, pool_pages=40, device_requests=4)
+
+
+TENANTS = {"salts": (None, "alice"), "prefix_caching": True, "device_requests": 4}
+
+
+def test_a_purge_is_not_remembered(monkeypatch):
+    monkeypatch.setattr(Clears, "last", lambda self, owner, served_name: -1)
+    is_caught("purged KV", faults=("purged_tenant",), disks=1, **TENANTS)
+
+
+def test_a_hit_on_the_device_counts_as_computed(monkeypatch):
+    monkeypatch.setattr(Ages, "of", lambda self, chunk: self._now)
+    is_caught("expired KV", max_age=0.2, **TENANTS)
+
+
+def test_an_idle_store_keeps_expired_kv(monkeypatch):
+    monkeypatch.setattr(Expiry, "deadlines", lambda self: [])
+    is_caught("expired KV is left", max_age=1, disks=1)
 
 
 def test_keys_ignore_the_token_that_a_draft_layer_has_seen(monkeypatch):

@@ -63,6 +63,7 @@ def test_everything_has_really_happened():
     wanted = [
         *FAULTS,
         *TIER_FAULTS,
+        *("purges", "hits_after_a_purge", "missed_tokens expired"),
         *(f"hit_tokens {medium}" for medium in ("disk", "remote")),
         *(f"missed_tokens {why}" for why in ("no_room", "tier_down", "tier_too_slow")),
         *(f"cancel_{state}" for state in CANCELLED_WHILE.split()),

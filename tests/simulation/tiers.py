@@ -6,12 +6,16 @@ from concurrent.futures import Executor, Future
 import xxhash
 
 from lmcache_ascend.config.tiers import TierSpec
+from lmcache_ascend.core.keys import OWNER_BYTES
+from lmcache_ascend.core.owners import model_of
 from lmcache_ascend.store.tiers import (
     Medium,
     NoRoom,
     ReadResult,
+    Removed,
     Tier,
     TierCapabilities,
+    format,
     trailer,
     unpack,
 )
@@ -81,7 +85,8 @@ class SimulatedTier(Tier):
     """
 
     def __init__(self, threads, place="tier", medium=Medium.DISK, stripe=None, **can):
-        can = {"can_delete": True, "can_list": True, "tracks_use": True, "max_writes": 4} | can
+        usual = {"can_delete": True, "can_list": True, "tracks_use": True, "max_writes": 4}
+        can = usual | {"can_purge": True, "can_expire": medium is Medium.DISK} | can
         self.capabilities = TierCapabilities(medium, **can)
         self.spec = TierSpec("simulated", {}, place, place, stripe)
         self.objects, self.used_at = {}, {}
@@ -138,6 +143,34 @@ class SimulatedTier(Tier):
     def clear(self):
         self._enter("clear", ())
         self.objects.clear()
+
+    def purge(self, owners, is_dry_run):
+        self._enter("purge", ())
+        names = [name for name in self.objects if owners.includes(self.owner(name))]
+        for name in () if is_dry_run else names:
+            del self.objects[name]
+        return Removed(len(names))
+
+    def models(self):
+        self._enter("models", ())
+        return {(model_of(name), each.model) for name, each in self.provenances().items()}
+
+    def expire(self, computed_before):
+        self._enter("expire", ())
+        fresh = {n for n, each in self.provenances().items() if each.computed_at >= computed_before}
+        expired = self.objects.keys() - fresh
+        for name in expired:
+            del self.objects[name]
+        return len(expired)
+
+    @staticmethod
+    def owner(name):
+        return name[:OWNER_BYTES] if format.has_owner(name) else b""
+
+    def provenances(self):
+        """By name, of the objects whose trailers are intact."""
+        ends = ((name, data[-format.TRAILER_2_BYTES :]) for name, data in self.objects.items())
+        return {name: found for name, end in ends if (found := format.provenance(end))}
 
     def _enter(self, method, objects, refusal=None):
         self.calls[method] += 1

@@ -67,6 +67,7 @@ class Peer:
     """One connection, which can play a scheduler, a rank or both."""
 
     owner = OWNER  # with None it names no request, as the first release does
+    computed_at = None  # of what it saves. None is now
 
     def __init__(self, channel):
         self.channel, self.inbox, self.shard = channel, [], None
@@ -96,6 +97,15 @@ class Peer:
             message = self.take(kind, 0.05)
         return message
 
+    def ask_for(self, message, kind):
+        self.send(message)
+        return self.expect(kind)
+
+    def of(self, salt, model="model"):
+        """Its next requests have this owner."""
+        self.owner = owner_of(model.encode(), salt)
+        return self
+
     def attach(self, shard, rank=0):
         self.shard = shard
         self.send(Attach(self.welcome.generation, rank, shard))
@@ -103,8 +113,7 @@ class Peer:
         return self
 
     def usage(self):
-        self.send(Report(0, {}, {}))
-        return self.expect(Usage)
+        return self.ask_for(Report(0, {}, {}), Usage)
 
     def origin(self, request=None):
         return self.owner and Origin(next(ids) if request is None else request, self.owner)
@@ -119,7 +128,10 @@ class Peer:
             for shape in self.shard.groups
             if shape.extent.tail_blocks is None or chunk in resume_points
         ]
-        wanted = [NewObject(keys[c], c, s.group, keys[c - 1] if c else b"") for c, s in shapes]
+        wanted = [
+            NewObject(keys[c], c, s.group, keys[c - 1] if c else b"", self.computed_at)
+            for c, s in shapes
+        ]
         ticket = next(ids)
         self.send(Reserve(ticket, wanted, self.origin(request)))
         offsets = self.expect(Reserved).offsets
@@ -178,7 +190,7 @@ class LocalStore:
 
     threads = ThreadPoolExecutor
 
-    def __init__(self, pages=64, **settings):
+    def __init__(self, pages=64, clears=None, **settings):
         with mock.patch.dict(os.environ):  # engines that later tests start must not inherit it
             if settings.get("l2_adapters"):
                 prepare_for_lmcache()
@@ -191,7 +203,9 @@ class LocalStore:
         self._woken, self._is_closed = threading.Event(), False
         self.boxes = defaultdict(list)
         self.pool = SharedPool(pages * PAGE)
-        self.store = Store(settings, self.pool, self.now, tiers, self.wake, self.threads)
+        self.store = Store(
+            settings, self.pool, self.now, tiers, self.wake, self.threads, clears, self.time_ns
+        )
 
     def make_tiers(self, settings):
         return make_tiers(settings)
@@ -201,6 +215,9 @@ class LocalStore:
 
     def now(self):
         return self._offset + (time.monotonic() if self._is_timed else 0)
+
+    def time_ns(self):
+        return time.time_ns() + int(self._offset * 1e9)
 
     def advance(self, seconds):
         self._offset += seconds

@@ -25,10 +25,13 @@ class Quota:
         self._tenants: dict[bytes, _Tenant] = {}  # those that hold something
         self._over: dict[_Tenant, None] = {}
 
-    @property
-    def is_contested(self) -> bool:
-        """A tenant that has the pool to itself is left to the eviction policy."""
-        return len(self._tenants) > 1
+    def is_contested(self, full_owner: bytes | None) -> bool:
+        """A tenant that has the pool to itself is left to the eviction policy.
+
+        One that wants room counts even when it has just evicted all that it held.
+        """
+        is_absent = full_owner is not None and tenant_of(full_owner) not in self._tenants
+        return len(self._tenants) + is_absent > 1
 
     def room(self, owner: bytes, size: int) -> int:
         """How many more objects of this size fit the quota. A tenant's first always does."""

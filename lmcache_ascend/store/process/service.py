@@ -26,12 +26,12 @@ from lmcache_ascend.config.classes import POLICIES
 from lmcache_ascend.log import PREFIX, get_logger
 from lmcache_ascend.protocol import wire
 from lmcache_ascend.protocol.messages import Lost
+from lmcache_ascend.store.cutoffs import Clears
 from lmcache_ascend.store.policy import EvictionPolicy
 from lmcache_ascend.store.process.environment import prepare_for_lmcache
 from lmcache_ascend.store.process.host_memory import HostMemory
 from lmcache_ascend.store.process.lock import AddressLock
 from lmcache_ascend.store.process.pool import SharedPool
-from lmcache_ascend.store.retention import Clears
 from lmcache_ascend.store.tiers import Tier
 from lmcache_ascend.store.tiers.factory import make_tiers
 

@@ -78,7 +78,7 @@ class TierReader:
         intact: list[StoredObject] = []
         failed: list[StoredObject] = []
         bit, now = source.runner.bit, self._clock()
-        expired_before = self._memory.retention.expired_before
+        expired_before = self._memory.cutoffs.expired_before
         for stored, item, result in zip(batch, items, results, strict=True):
             del self._runners[stored]
             stored.tier_bits, stored.ownerless_bits = bit, 0 if source.owner else bit

@@ -81,7 +81,7 @@ class TierWriter:
         """
         if self._is_stopped or not nodes or not (stripes := self._stripes_of(session)):
             return
-        oldest_kept = self._memory.retention.oldest_kept(nodes[0].owner, session.model)
+        oldest_kept = self._memory.cutoffs.oldest_kept(nodes[0].owner, session.model)
         nodes = [
             n for n in dict.fromkeys(nodes) if n.computed_at >= oldest_kept and not n.is_invalid
         ]

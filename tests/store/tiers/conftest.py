@@ -23,6 +23,9 @@ class SimulatedStore(LocalStore):
     def now(self):
         return self.clock.now
 
+    def time_ns(self):
+        return self.clock.time_ns()
+
     def wake(self):
         self._is_due = True
 

@@ -65,7 +65,7 @@ class Clears:
             logger.warning("a restart of the store would forget this clear: %s", error)
 
 
-class Retention:
+class Cutoffs:
     def __init__(self, max_age: float | None, clears: Clears, time_ns: Callable[[], int]) -> None:
         self.max_age, self.clears, self.time_ns = max_age, clears, time_ns
         self.expired_before = 0  # KV of unknown age has the time 0, and expires with any `max_age`
