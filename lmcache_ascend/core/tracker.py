@@ -21,7 +21,6 @@ A request's tokens, as half-open ranges:
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 
 from lmcache_ascend.core.actions import (
     Action,
@@ -33,9 +32,9 @@ from lmcache_ascend.core.actions import (
     TrackedRequest,
 )
 from lmcache_ascend.core.ages import Ages, DeviceAges
+from lmcache_ascend.core.counting import TokenCounter
 from lmcache_ascend.core.groups import Chunking
 from lmcache_ascend.core.labels import MissReason
-from lmcache_ascend.core.near_misses import NearMisses
 from lmcache_ascend.core.resume_points import inner_points
 from lmcache_ascend.core.saving import Saver
 from lmcache_ascend.core.transfers import (
@@ -83,7 +82,7 @@ class Tracker:
     ) -> None:
         """Without `device_ages`, its saves do not say when their KV was computed."""
         self._chunking, self._device_ages = chunking, device_ages
-        self._near_misses = NearMisses(chunking)
+        self._counter = TokenCounter(chunking)
         self._step = 0
         self._next_lease = first_lease
         self._states: dict[str, _State] = {}
@@ -163,7 +162,10 @@ class Tracker:
     def hit_tokens(self, request_id: str, tokens: int) -> dict[str, int]:
         """How a load of this many tokens divides between the media that held them."""
         state = self._states.get(request_id)
-        return self._hit_tokens(state, state.lookup, tokens) if state and state.lookup else {}
+        if not (state and (lookup := state.lookup) and lookup.result):
+            return {}
+        hit = range(state.local_tokens, state.local_tokens + tokens)
+        return self._counter.by_medium(lookup.result, lookup.first_chunk, hit)
 
     # Events.
 
@@ -397,42 +399,14 @@ class Tracker:
             state.ages,
         )
 
-    def _hit_tokens(self, state: _State, lookup: _Lookup, tokens: int) -> dict[str, int]:
-        size, start, end = self._chunking.tokens, state.local_tokens, state.local_tokens + tokens
-        by_medium: dict[str, int] = {}
-        run_end = lookup.first_chunk * size
-        for medium, run in groupby((lookup.result or _UNANSWERED).media):
-            run_start, run_end = run_end, run_end + len(list(run)) * size
-            if (loaded := min(end, run_end) - max(start, run_start)) > 0:
-                by_medium[medium] = by_medium.get(medium, 0) + loaded
-        return by_medium
-
     def _count(self, state: _State, lookup: _Lookup, tokens: int) -> TokenCounts:
         if state.has_run:
             return TokenCounts(0, {}, {}, resumed=tokens)
-        request, local_tokens = state.request, state.local_tokens
-        size, num_tokens = self._chunking.tokens, len(request.tokens)
-        result, end = lookup.result or _UNANSWERED, state.local_tokens + tokens
-        missed: dict[str, int] = {}
-        # Each reason explains the tokens from where the last one ended.
-        for reason, until in (
-            (MissReason.NOT_TAKEN, result.end_chunk * size),
-            (
-                result.miss_reason or MissReason.NEVER_SEEN,
-                self._max_end_chunk(state.request) * size,
-            ),
-            (MissReason.BYPASSED, (num_tokens - 1) // size * size),
-            (MissReason.PARTIAL_CHUNK if num_tokens > size else MissReason.TOO_SHORT, num_tokens),
-        ):
-            if until > end:
-                missed[reason], end = until - end, until
-        hit = self._hit_tokens(state, lookup, tokens)
-        near_misses = 0
-        if request.hit_limit != 0:
-            near_misses = self._near_misses.count(
-                request.chain, request.tokens, local_tokens + tokens
-            )
-        return TokenCounts(num_tokens - local_tokens, hit, missed, local_tokens, near_misses)
+        request, result = state.request, lookup.result or _UNANSWERED
+        hit = range(state.local_tokens, state.local_tokens + tokens)
+        return self._counter.count(
+            request, result, lookup.first_chunk, hit, self._max_end_chunk(request)
+        )
 
     def _cancel(self, lookup: _Lookup) -> list[Action]:
         if lookup.lease is None or self._leases.pop(lookup.lease, None) is None:

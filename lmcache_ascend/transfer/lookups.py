@@ -35,6 +35,7 @@ _FASTEST_FIRST: list[str] = list(Medium)
 @dataclass
 class _PendingLookup:
     asked: StartLookup
+    asked_at: float
     seconds: float  # that a store may stay silent
     deadline: float
     last_step: int  # it is not overdue before this step, since a relayed reply needs that many
@@ -87,8 +88,9 @@ class Lookups:
         chunk_seconds = None
         if tier_seconds and not self._settings.has_fixed_wait:
             chunk_seconds = min(self.prefill_speed.seconds_for(self._chunk_tokens), MAX_SECONDS)
-        deadline = self._clock() + seconds
-        self._pending[lease] = _PendingLookup(asked, seconds, deadline, self._last_step())
+        now = self._clock()
+        deadline = now + seconds
+        self._pending[lease] = _PendingLookup(asked, now, seconds, deadline, self._last_step())
         self._next_deadline = min(self._next_deadline, deadline)
         for link in links.all:
             link.channel.send(
@@ -184,7 +186,7 @@ class Lookups:
             self._ask_again(pending, longer, end)
         else:
             del self._pending[asked.lease]
-            self._add_result(_combine(replies, shortest, pending.known_chunk, self._clock()))
+            self._add_result(_combine(replies, shortest, pending.known_chunk, pending.asked_at))
 
     def _add_result(self, result: LookupResult) -> None:
         if self._links.have_lower_tiers and result.miss_reason in _NOT_FINAL:
@@ -230,9 +232,12 @@ class Lookups:
 
 
 def _combine(
-    replies: list[LookupReply], shortest: LookupReply, known_chunk: int, now: float
+    replies: list[LookupReply], shortest: LookupReply, known_chunk: int, asked_at: float
 ) -> LookupResult:
-    """One result with every store's offsets. A chunk counts for the slowest medium that held it."""
+    """One result with every store's offsets. A chunk counts for the slowest medium that held it.
+
+    Its freshness counts from the question, since a reply may have lain unread during a long step.
+    """
     offsets: dict[int, dict[bytes, dict[int, list[int]]]] = {}
     for reply in replies:
         offsets.setdefault(reply.generation, {}).update(reply.offsets)
@@ -249,5 +254,5 @@ def _combine(
         media,
         shortest.miss_reason,
         computed_at=min(reply.computed_at for reply in replies),
-        expires_at=now + min(fresh_seconds, default=math.inf),
+        expires_at=asked_at + min(fresh_seconds, default=math.inf),
     )

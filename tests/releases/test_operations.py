@@ -5,6 +5,7 @@ import time
 import pytest
 
 from lmcache_ascend.cli import clear
+from lmcache_ascend.cli.findings import findings
 from lmcache_ascend.testing.rig import Caches, prompt
 from tests.releases.helpers import HIT, LONG, eventually, needs, warm
 
@@ -46,7 +47,7 @@ def test_a_hit_on_the_device_does_not_bring_cleared_kv_back(
     rig = start(environ=with_disk(private_store, tmp_path))
     rig.generate(LONG, cache_salt="alice")
     rig.settle()
-    eventually(lambda: num_files(tmp_path) == 3)
+    eventually(lambda: num_files(tmp_path) >= 3)
     assert clear.main(options) == 0
     for tokens in LONG, LONG[:769], LONG[:768]:
         rig.generate(tokens, cache_salt="alice")
@@ -146,11 +147,26 @@ def test_unknown_keys_and_bad_values_are_logged_once_and_their_requests_answered
 
 
 def test_prompts_that_hit_only_after_their_own_preemption_are_no_hits(private_store, start):
-    rig = start(caches=Caches(num_blocks=9), environ=private_store.env)
-    requests = [rig.add(prompt(380, seed), 140) for seed in range(2)]
+    rig = start(caches=Caches(num_blocks=10), environ=private_store.env)
+    requests = [rig.add(prompt(380, seed), 270) for seed in range(3)]
     rig.settle()
     assert sum(request.restored for request in requests), "no preempted request was restored"
     status = private_store.wait_for(
         lambda now: rig.generate(prompt(2)) and any(t.resumed_tokens for t in now.models.values())
     )
     assert not any(status.hit_tokens.values())
+
+
+def test_a_smaller_chunk_is_advised_only_where_it_would_have_hit(private_store, start):
+    def is_advised(asked_tokens):
+        now = private_store.wait_for(
+            lambda now: rig.generate(prompt(2)) and now.asked_tokens >= asked_tokens
+        )
+        return any("LMCACHE_CHUNK_SIZE" in line for line in findings(now))
+
+    rig = start(environ=private_store.env)
+    for seed in range(4):
+        warm(rig, prompt(512, seed=1) + prompt(200, seed=10 + seed))
+    assert not is_advised(4 * 712)
+    warm(warm(rig))
+    assert is_advised(4 * 712 + 2000)

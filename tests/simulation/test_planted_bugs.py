@@ -89,17 +89,16 @@ def test_a_second_save_reads_blocks_that_have_a_new_owner(monkeypatch):
     is_caught(WRONG_BYTES, prefix_caching=True, pool_pages=40, device_requests=4)
 
 
-TENANTS = {"salts": (None, "alice"), "prefix_caching": True, "device_requests": 4}
-
-
 def test_a_purge_is_not_remembered(monkeypatch):
     monkeypatch.setattr(Clears, "last", lambda self, owner, served_name: -1)
-    is_caught("purged KV", faults=("purged_tenant",), disks=1, **TENANTS)
+    is_caught(
+        "purged KV", faults=("purged_tenant",), disks=1, salts=(None, "alice"), prefix_caching=True
+    )
 
 
 def test_a_hit_on_the_device_counts_as_computed(monkeypatch):
     monkeypatch.setattr(Ages, "of", lambda self, chunk: self._now)
-    is_caught("expired KV", max_age=0.2, **TENANTS)
+    is_caught("expired KV was", max_age=1, faults=("long_pause",), prefix_caching=True)
 
 
 def test_an_idle_store_keeps_expired_kv(monkeypatch):
