@@ -15,7 +15,7 @@ from tests.simulation.simulation import Simulation, SimulationFailed
 
 pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
 
-SEEDS = [*range(15), 19, 20, 21, 80, *range(100, 111)]
+SEEDS = [*range(15), 19, 20, 21, 80, *range(100, 110), 185]
 REQUESTS = 250
 CANCELLED_WHILE = "waiting looking_up offered loading loaded prefilling decoding preempted"
 
