@@ -4,9 +4,10 @@ tier.py                  the tier, which makes its connection and replaces one t
 connection.py            what a connection is; keys.py says where its objects are
 tls.py                   why a handshake failed
 valkey.py, mooncake.py   through the server's own client
-s3.py                    the same; s3_client.py sends its requests
+s3.py                    the same; s3_client.py sends its requests, and s3_errors.py words refusals
 files.py                 folders that hosts share
 adapter.py               through any of LMCache's L2 adapters
+catalog.py               a purge by listing keys, which each *_catalog.py does for its server
 """
 
 from lmcache_ascend.store.tiers.remote.tier import RemoteTier

@@ -37,6 +37,8 @@ from lmcache_ascend.store.tiers.base import Item, ReadResult
 from lmcache_ascend.store.tiers.remote.connection import (
     CANARY,
     Connection,
+    Delete,
+    Purger,
     attempts,
     get_or_raise,
     require_client,
@@ -46,6 +48,7 @@ from lmcache_ascend.store.tiers.remote.keys import split
 
 _ARENA_BYTES = 512 << 20  # address space; only what batches have touched takes memory
 _POLL_MILLISECONDS = 5  # threads share a descriptor, so one may take another's signal
+_DELETE_KEYS = 32  # at once in a purge, since reads queue behind them
 
 # Tasks that were given up may yet write to these buffers, so they are never freed or reused.
 _abandoned_buffers: list[Any] = []
@@ -117,6 +120,12 @@ class AdapterConnection(Connection):
     def delete(self, names: Sequence[bytes]) -> None:
         self._adapter.delete(self._keys(names))
 
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        """An adapter that evicts deletes first, or it would go on counting the purged bytes."""
+        if not self._witness:
+            raise NotImplementedError("this adapter cannot list its objects")
+        return self._witness.purger(self._delete_in_steps if self._evictor else None)
+
     def close(self) -> None:
         if self._evictor:
             self._evictor.stop()
@@ -127,6 +136,10 @@ class AdapterConnection(Connection):
         finally:
             for arena in self._abandoned_arenas:
                 arena.memory.madvise(mmap.MADV_DONTNEED)
+
+    def _delete_in_steps(self, names: Sequence[bytes]) -> None:
+        for start in range(0, len(names), _DELETE_KEYS):
+            self.delete(names[start : start + _DELETE_KEYS])
 
     def _look_up(self, names: Sequence[bytes]) -> list[bool]:
         with self._locked_in_tier(self._keys(names), stored_bytes(CANARY)) as answers:

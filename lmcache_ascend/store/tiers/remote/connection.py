@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from lmcache_ascend.core.keys import digest
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.install import pip_command
-from lmcache_ascend.store.tiers.base import Item, ReadResult
+from lmcache_ascend.store.tiers.base import Item, ReadResult, Removed
 from lmcache_ascend.store.tiers.format import trailer_bytes
 
 # Every host that may write keeps this object in the tier. Writing it tests that right, and reading
@@ -20,6 +21,15 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 
 Has = Callable[[Sequence[bytes]], list[bool]]
 Get = Callable[[Sequence[Item]], Sequence[ReadResult | None]]
+Delete = Callable[[Sequence[bytes]], None]
+
+
+class Purger(Protocol):
+    """Finds objects by their owner, for one call of the tier's method of the same name."""
+
+    def purge(self, owners: Owners, is_dry_run: bool) -> Removed: ...
+
+    def models(self) -> set[tuple[bytes, str]]: ...
 
 
 class Connection(Protocol):
@@ -43,6 +53,9 @@ class Connection(Protocol):
     def put(self, items: Sequence[Item]) -> None: ...
 
     def delete(self, names: Sequence[bytes]) -> None: ...
+
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        """Where a purge knows the names that it deletes, it gives them to `delete_first`."""
 
     def close(self) -> None: ...
 

@@ -13,7 +13,8 @@ import xxhash
 
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.base import Item, ReadResult
-from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection
+from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, Delete, Purger
+from lmcache_ascend.store.tiers.remote.files_catalog import FilesCatalog
 from lmcache_ascend.store.tiers.remote.keys import file_name
 
 
@@ -50,6 +51,9 @@ class FilesConnection(Connection):
     def delete(self, names: Sequence[bytes]) -> None:
         for name in names:
             self._path(name).unlink(missing_ok=True)
+
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        return FilesCatalog(self._folders, delete_first)
 
     def close(self) -> None:
         """No file stays open between calls."""

@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 
 from lmcache_ascend.config.remote_url import Spec
+from lmcache_ascend.core.owners import Owners
 from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.tiers import format
-from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult
-from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, get_or_raise
-from lmcache_ascend.store.tiers.remote.keys import mooncake_key
+from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Removed
+from lmcache_ascend.store.tiers.remote.connection import (
+    CANARY,
+    Connection,
+    Delete,
+    Purger,
+    get_or_raise,
+)
+from lmcache_ascend.store.tiers.remote.keys import mooncake_key, mooncake_pattern
 
 _NO_SPACE = -200  # the master's ordinary signal that it has begun to evict
 
@@ -60,6 +67,27 @@ class MooncakeConnection(Connection):
     def delete(self, names: Sequence[bytes]) -> None:
         for name in names:
             self._client.remove(mooncake_key(name), True)  # despite the lease that a read took
+
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        return self
+
+    def purge(self, owners: Owners, is_dry_run: bool) -> Removed:
+        """The master matches the keys, and tells only how many it has removed."""
+        if is_dry_run:
+            raise OSError(
+                "Mooncake's client cannot count objects without deleting them: leave out --dry-run"
+            )
+        pattern = mooncake_pattern(owners, kept=CANARY.name)
+        count = self._client.remove_by_regex(pattern, True)  # despite the leases that reads took
+        if count < 0:
+            raise ConnectionError(
+                f"the purge failed (error {count}); check that the master runs, and try again"
+            )
+        return Removed(count, has_ownerless=False if owners.is_everyone else None)
+
+    def models(self) -> set[tuple[bytes, str]]:
+        """None can be found, since the client cannot list keys."""
+        return set()
 
     def close(self) -> None:
         self._client.close()

@@ -9,26 +9,18 @@ from collections.abc import Sequence
 
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.store.tiers.base import Item, ReadResult
-from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection
+from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, Delete, Purger
 from lmcache_ascend.store.tiers.remote.keys import server_key
+from lmcache_ascend.store.tiers.remote.s3_catalog import S3Catalog
 from lmcache_ascend.store.tiers.remote.s3_client import Client, Reply, Request
+from lmcache_ascend.store.tiers.remote.s3_errors import error_of
 
 _CANARY_RENEWAL_SECONDS = 3600  # a lifecycle rule takes at least a day
-_CURES = {
-    "InvalidAccessKeyId": "check aws_access_key_id",
-    "SignatureDoesNotMatch": "check aws_secret_access_key",
-    "AuthorizationHeaderMalformed": "check s3_region",
-    "PermanentRedirect": "check the host and s3_region",
-    "RequestTimeTooSkewed": "set this host's clock",
-    "NoSuchBucket": "create the bucket, or correct the URL",
-    "AccessDenied": "allow the key GetObject and ListBucket to read, "
-    "and PutObject and DeleteObject to save",
-}
 
 
 class S3Connection(Connection):
     def __init__(self, spec: Spec, seconds: float) -> None:
-        self._client = Client(spec, seconds)
+        self._client, self._seconds = Client(spec, seconds), seconds
         self._path = f"{spec['s3_path']}/" if spec.get("s3_path") else ""
         # S3 answers 403 for a missing object unless the key has the right to ListBucket.
         self._denies_misses = False
@@ -46,7 +38,7 @@ class S3Connection(Connection):
         if reply.code in ("AccessDenied", "NoSuchBucket"):
             self._require_canary()  # some servers make the bucket at its first write
         elif reply.status != 404:
-            raise _error(reply)
+            raise error_of(reply)
         self._denies_misses = reply.code == "AccessDenied"
 
     def has(self, names: Sequence[bytes]) -> list[bool]:
@@ -68,6 +60,9 @@ class S3Connection(Connection):
     def delete(self, names: Sequence[bytes]) -> None:
         self._change([self._request("DELETE", name) for name in names])
 
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        return S3Catalog(self._client, self._path, self._seconds, delete_first)
+
     def close(self) -> None:
         """The client has no call for this. Its threads end when it is freed."""
 
@@ -78,7 +73,7 @@ class S3Connection(Connection):
             is_denied = reply.status == 403 and reply.code in ("", "AccessDenied")
             is_absent = reply.status == 404 and reply.code != "NoSuchBucket"
             if not (reply.status == 200 or is_absent or (is_denied and self._denies_misses)):
-                raise _error(self._with_reason(reply))
+                raise error_of(self._with_reason(reply))
         statuses = [reply.status for reply in replies]
         if 403 in statuses and 200 not in statuses:
             self._require_canary()
@@ -87,7 +82,7 @@ class S3Connection(Connection):
     def _change(self, requests: Sequence[Request]) -> None:
         for request, reply in zip(requests, self._client.send(requests), strict=True):
             if reply.status != 200 and (request.method, reply.status) != ("DELETE", 404):
-                raise _error(reply)
+                raise error_of(reply)
 
     def _require_canary(self) -> None:
         """Proves that the key can read, by an object that is written first if need be."""
@@ -96,7 +91,7 @@ class S3Connection(Connection):
         if reply.status in (403, 404) and self._client.send([put])[0].status == 200:
             (reply,) = self._client.send([get])
         if reply.status != 200:
-            raise _error(reply)
+            raise error_of(reply)
 
     def _with_reason(self, reply: Reply) -> Reply:
         """A refusal of HEAD has no code, so this asks for one by GET."""
@@ -107,10 +102,3 @@ class S3Connection(Connection):
 
     def _request(self, method: str, name: bytes, item: Item | None = None) -> Request:
         return Request(method, self._path + server_key(name), item)
-
-
-def _error(reply: Reply) -> ConnectionError:
-    cure = _CURES.get(reply.code)
-    if reply.status in (429, 503):
-        cure = "the server throttles requests: raise the bucket's limit"
-    return ConnectionError(f"{reply}; {cure}" if cure else str(reply))

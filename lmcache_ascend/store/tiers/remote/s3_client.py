@@ -42,12 +42,24 @@ class Request(NamedTuple):
     item: Item | None = None  # what a PUT sends, or a GET fills
 
 
+class Operation(NamedTuple):
+    """A request that is sent as it stands, and whose answer is small enough to keep."""
+
+    name: str  # S3's
+    method: str
+    path: str
+    query: str = ""  # percent-encoded
+    headers: tuple[tuple[str, str], ...] = ()
+    body: bytes = b""
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int  # 200 for any success, and 0 if no answer came
     code: str = ""  # S3's name for the error, or else the client's. An answer to HEAD has none
     message: str = ""
     result: ReadResult = ReadResult.MISSING  # of a GET
+    body: bytes = b""  # of an `Operation` that succeeded
 
     @property
     def may_pass(self) -> bool:
@@ -67,7 +79,7 @@ class Client:
         self._seconds, self._uses_tls = seconds, not spec.get("disable_tls")
         self._client = _make_client(spec)
 
-    def send(self, requests: Sequence[Request]) -> list[Reply]:
+    def send(self, requests: Sequence[Request | Operation]) -> list[Reply]:
         """Repeats what fails for a reason that may pass, and gives the last reply to each request.
 
         Raises TimeoutError if a request has had no reply at all.
@@ -90,7 +102,9 @@ class Client:
             port = address.port or 443
             check_handshake(address.hostname, port, self._seconds / 4, "set disable_tls")
 
-    def _send_once(self, requests: Sequence[Request], seconds: float) -> list[Reply | None]:
+    def _send_once(
+        self, requests: Sequence[Request | Operation], seconds: float
+    ) -> list[Reply | None]:
         transfers: list[_Transfer] = []
         try:
             for request in requests:
@@ -105,7 +119,17 @@ class Client:
 class _Transfer:
     """One attempt at a request."""
 
-    def __init__(self, client: s3.S3Client, host: str, request: Request) -> None:
+    def __init__(self, client: s3.S3Client, host: str, request: Request | Operation) -> None:
+        self._upload: _Upload | None = None
+        self._download: _Download | None = None
+        self._chunks: list[bytes] = []
+        if isinstance(request, Operation):
+            self._request = _start_operation(client, host, request, self._chunks)
+        else:
+            self._request = self._start(client, host, request)
+        self.future = self._request.finished_future
+
+    def _start(self, client: s3.S3Client, host: str, request: Request) -> s3.S3Request:
         method, key, item = request
         self._upload = _Upload(item) if item and method == "PUT" else None
         self._download = _Download(item) if item and method == "GET" else None
@@ -114,20 +138,21 @@ class _Transfer:
             headers.add("Content-Length", str(self._upload.size))
             headers.add("Content-Type", "application/octet-stream")
         kind, operation = _OPERATIONS[method]
-        self._request = client.make_request(
+        return client.make_request(
             type=kind,
             operation_name=operation,
             request=http.HttpRequest(method, f"/{quote(key)}", headers, self._upload),
             on_body=self._download.receive if self._download else None,
         )
-        self.future = self._request.finished_future
 
     def reply(self) -> Reply | None:
         if not self.future.done():
             return None
         error = self.future.exception()
+        if error is None and self._download:
+            return Reply(200, result=self._download.judge())
         if error is None:
-            return Reply(200, result=self._download.judge()) if self._download else Reply(200)
+            return Reply(200, body=b"".join(self._chunks))
         name, status = getattr(error, "name", ""), getattr(error, "status_code", 0)
         if status == 416 and self._download:  # the object lacks even its first byte
             return Reply(200, result=ReadResult.DAMAGED)
@@ -197,6 +222,23 @@ class _Download(_Body):
         size, data = self._size - len(self._tail), self._item.data
         checksum = xxhash.xxh3_64_intdigest(data) if size == len(data) else None
         return format.check(self._item, size, checksum, self._tail)
+
+
+def _start_operation(
+    client: s3.S3Client, host: str, operation: Operation, chunks: list[bytes]
+) -> s3.S3Request:
+    """The answer's body is added to `chunks`."""
+    headers = http.HttpHeaders([("Host", host), *operation.headers])
+    if operation.body:
+        headers.add("Content-Length", str(len(operation.body)))
+    target = f"/{quote(operation.path)}?{operation.query}".removesuffix("?")
+    body = io.BytesIO(operation.body) if operation.body else None
+    return client.make_request(
+        type=s3.S3RequestType.DEFAULT,
+        operation_name=operation.name,
+        request=http.HttpRequest(operation.method, target, headers, body),
+        on_body=lambda chunk, **_: chunks.append(bytes(chunk)),
+    )
 
 
 def _element(name: str, xml: str) -> str:

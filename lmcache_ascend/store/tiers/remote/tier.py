@@ -10,9 +10,20 @@ from collections.abc import Sequence
 from lmcache_ascend.config import hide_secrets
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.core.labels import Medium
-from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Tier, TierCapabilities, Use
+from lmcache_ascend.core.owners import Owners
+from lmcache_ascend.store.tiers.base import (
+    Item,
+    NoRoom,
+    ReadResult,
+    Removed,
+    Tier,
+    TierCapabilities,
+    Use,
+)
 from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, require_client
 from lmcache_ascend.store.tiers.remote.files import FilesConnection
+
+_DIRECT_TYPES = ("valkey", "s3", "mooncake", "files", "fs", "fs_native")
 
 
 class RemoteTier(Tier):
@@ -23,6 +34,7 @@ class RemoteTier(Tier):
         self._connection: Connection | None = None
         self._has_tried = threading.Event()
         self._failure = "not connected"
+        self._only_purges = False
 
     def open(self) -> None:
         try:
@@ -36,6 +48,15 @@ class RemoteTier(Tier):
             raise
         finally:
             self._has_tried.set()
+
+    def open_to_purge(self) -> None:
+        """In place of `open`, for a process that only calls `models` and `purge`, and then ends.
+
+        It lends Mooncake no memory, since objects that other hosts put there would end with the
+        process. It starts no LMCache adapter either, since one may evict.
+        """
+        self._only_purges = True
+        self.open()
 
     def open_for_writes(self) -> None:
         with contextlib.suppress(NoRoom):
@@ -63,6 +84,12 @@ class RemoteTier(Tier):
         if names:
             self._connected().delete(names)
 
+    def purge(self, owners: Owners, is_dry_run: bool) -> Removed:
+        return self._connected().purger().purge(owners, is_dry_run)
+
+    def models(self) -> set[tuple[bytes, str]]:
+        return self._connected().purger().models() if self.capabilities.can_purge else set()
+
     def explain(self, error: BaseException) -> str:
         text = " ".join(str(error).split()) or type(error).__name__
         return hide_secrets(text, self._server)[:500]
@@ -86,7 +113,8 @@ class RemoteTier(Tier):
         return self._connection is not None
 
     def _connect(self) -> Connection:
-        connection = _make_connection(self._server, self._seconds)
+        make = _make_purging_connection if self._only_purges else _make_connection
+        connection = make(self._server, self._seconds)
         try:
             connection.check()
         except Exception:
@@ -115,6 +143,7 @@ def _capabilities(server: Spec) -> TierCapabilities:
         max_reads=max_reads,
         max_writes=min(4, max_reads),
         batch_bytes=batch_bytes,
+        can_purge=server.get("type") in _DIRECT_TYPES,
     )
 
 
@@ -130,6 +159,11 @@ def _make_connection(server: Spec, seconds: float) -> Connection:
     from lmcache_ascend.store.tiers.remote.adapter import AdapterConnection
 
     return AdapterConnection(server, seconds, witness=direct)
+
+
+def _make_purging_connection(server: Spec, seconds: float) -> Connection:
+    lending_nothing = {**server, "global_segment_size": 0, "local_buffer_size": 0}
+    return _make_direct_connection(lending_nothing, seconds) or _make_connection(server, seconds)
 
 
 def _make_direct_connection(server: Spec, seconds: float) -> Connection | None:

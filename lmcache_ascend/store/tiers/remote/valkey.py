@@ -16,19 +16,33 @@ from lmcache_ascend import linux
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.base import Item, ReadResult
-from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, stored_bytes
+from lmcache_ascend.store.tiers.remote.connection import (
+    CANARY,
+    Connection,
+    Delete,
+    Purger,
+    stored_bytes,
+)
 from lmcache_ascend.store.tiers.remote.keys import server_key
 from lmcache_ascend.store.tiers.remote.tls import check_handshake
+from lmcache_ascend.store.tiers.remote.valkey_catalog import ValkeyCatalog
 
 _FEW_KEYS = 4  # up to here, a command for each key is better than a second round trip
 _LARGE_BYTES = 1 << 20
-_CURES = {
+_DENIED = ("noperm", "permissiondenied")
+_READ_ONLY = ("readonly",)
+_Cures = dict[tuple[str, ...], str]  # by the signs in the server's reason
+_CURES: _Cures = {
     ("wrongpass", "noauth", "authentication"): "check the user name and the password",
     ("crossslot", "moved"): "the server is part of a cluster: set valkey_mode to cluster",
     ("no topology views",): "if the server is not part of a cluster, remove valkey_mode",
-    ("readonly",): "the server is read-only: to save, name its primary",
-    ("noperm", "permissiondenied"): "grant the user EXISTS and GET, and SET and DEL to save",
+    _READ_ONLY: "the server is read-only: to save, name its primary",
+    _DENIED: "grant the user EXISTS and GET, and SET and DEL to save",
     ("maxmemory",): "the server is full: set its maxmemory-policy to allkeys-lru",
+}
+_PURGE_CURES = _CURES | {
+    _READ_ONLY: "the server is read-only: to purge, name its primary",
+    _DENIED: "grant the user SCAN, GETRANGE and UNLINK to purge",
 }
 
 
@@ -42,9 +56,10 @@ class ValkeyConnection(Connection):
         self._touch_command = "touch"
         addresses = _addresses(spec)
         self._tls_node, self._seconds = addresses[0] if spec.get("tls_enable") else None, seconds
-        # Two sets, so that a server which refuses writes does not cost the readers their clients.
+        # Separate sets, so that a server which refuses writes does not cost the readers their clients.
         self._readers = _Clients(lambda: _connect(addresses, spec, seconds))
         self._writers = _Clients(lambda: _connect(addresses, spec, seconds))
+        self._purgers = _Clients(lambda: _connect(addresses, spec, seconds), _PURGE_CURES)
 
     def check(self) -> None:
         """The two keys are in different slots, so any node of a cluster refuses a plain client."""
@@ -94,9 +109,13 @@ class ValkeyConnection(Connection):
         with self._writers.borrow() as client:
             client.delete(self._keys(names))
 
+    def purger(self, delete_first: Delete | None = None) -> Purger:
+        return ValkeyCatalog(self._purgers.borrow, self._pipeline, self._prefix, delete_first)
+
     def close(self) -> None:
         self._readers.close()
         self._writers.close()
+        self._purgers.close()
 
     def _find(self, command: str, keys: list[str]) -> list[bool]:
         """Which keys are there, by a command that only counts them.
@@ -125,8 +144,8 @@ class ValkeyConnection(Connection):
 class _Clients:
     """Gives each call a client to itself, so that a lookup never queues behind a transfer."""
 
-    def __init__(self, connect: Callable[[], Any]) -> None:
-        self._connect = connect
+    def __init__(self, connect: Callable[[], Any], cures: _Cures = _CURES) -> None:
+        self._connect, self._cures = connect, cures
         self._lock = threading.Lock()
         self._idle: list[Any] = []
         self._is_closed = False
@@ -142,7 +161,7 @@ class _Clients:
             yield client
         except glide.GlideError as error:
             has_failed = True
-            raise _in_words(error) from None
+            raise _in_words(error, self._cures) from None
         finally:
             if client:
                 with self._lock:
@@ -205,11 +224,11 @@ def _addresses(spec: Spec) -> list[glide.NodeAddress]:
     return [glide.NodeAddress(host, int(port)) for host, _, port in parts]
 
 
-def _in_words(error: glide.GlideError) -> OSError:
+def _in_words(error: glide.GlideError, cures: _Cures) -> OSError:
     if isinstance(error, glide.TimeoutError):
         return TimeoutError("the server did not answer in time")
     reason = str(error)
-    for signs, cure in _CURES.items():
+    for signs, cure in cures.items():
         if any(sign in reason.lower() for sign in signs):
             return ConnectionError(f"{reason.strip().rstrip('.')}; {cure}")
     return ConnectionError(reason)
