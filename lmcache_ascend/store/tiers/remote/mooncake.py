@@ -77,6 +77,11 @@ class MooncakeConnection(Connection):
             raise OSError(
                 "Mooncake's client cannot count objects without deleting them: leave out --dry-run"
             )
+        if owners.models == frozenset():
+            raise OSError(
+                "Mooncake's client cannot find a model by its name: run this on a host that serves "
+                "the model, or give --model the digest that follows lmcache-ascend-v2/ in its keys"
+            )
         pattern = mooncake_pattern(owners, kept=CANARY.name)
         count = self._client.remove_by_regex(pattern, True)  # despite the leases that reads took
         if count < 0:

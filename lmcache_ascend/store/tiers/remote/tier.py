@@ -50,10 +50,9 @@ class RemoteTier(Tier):
             self._has_tried.set()
 
     def open_to_purge(self) -> None:
-        """In place of `open`, for a process that only calls `models` and `purge`, and then ends.
+        """Lends Mooncake no memory, since what other hosts put there would end with this process.
 
-        It lends Mooncake no memory, since objects that other hosts put there would end with the
-        process. It starts no LMCache adapter either, since one may evict.
+        It starts no LMCache adapter either, since one may evict.
         """
         self._only_purges = True
         self.open()

@@ -56,7 +56,7 @@ class ValkeyConnection(Connection):
         self._touch_command = "touch"
         addresses = _addresses(spec)
         self._tls_node, self._seconds = addresses[0] if spec.get("tls_enable") else None, seconds
-        # Separate sets, so that a server which refuses writes does not cost the readers their clients.
+        # Separate sets, so that a refused write or purge does not cost the readers their clients.
         self._readers = _Clients(lambda: _connect(addresses, spec, seconds))
         self._writers = _Clients(lambda: _connect(addresses, spec, seconds))
         self._purgers = _Clients(lambda: _connect(addresses, spec, seconds), _PURGE_CURES)
@@ -110,7 +110,9 @@ class ValkeyConnection(Connection):
             client.delete(self._keys(names))
 
     def purger(self, delete_first: Delete | None = None) -> Purger:
-        return ValkeyCatalog(self._purgers.borrow, self._pipeline, self._prefix, delete_first)
+        return ValkeyCatalog(
+            self._purgers.borrow, self._pipeline, self._prefix, self._is_cluster, delete_first
+        )
 
     def close(self) -> None:
         self._readers.close()

@@ -24,10 +24,12 @@ class ValkeyCatalog(Catalog):
         borrow: Callable[[], AbstractContextManager[Any]],
         new_pipeline: Callable[[], Any],
         prefix: str,
+        is_cluster: bool,
         delete_first: Delete | None,
     ) -> None:
         super().__init__(delete_first)
         self._borrow, self._new_pipeline, self._prefix = borrow, new_pipeline, prefix
+        self._is_cluster = is_cluster
 
     def list_owned(self, owners: Owners, skipped_models: Container[bytes] = ()) -> Iterator[Page]:
         """Several models take one pass for all models, since a pattern has no alternatives."""
@@ -58,14 +60,26 @@ class ValkeyCatalog(Catalog):
             yield [Entry(key, name) for key, name in names if name]
 
     def _scan(self, pattern: str) -> Iterator[list[bytes]]:
-        """A cluster's client goes through every primary, and raises if a slot has none."""
-        cursor: Any = None
-        is_finished = False
-        while not is_finished:
+        """Goes through a cluster's primaries, since the client's scan hangs on a dead one."""
+        if not self._is_cluster:
+            yield from self._scan_node(pattern)
+            return
+        primaries = self._primaries()
+        for slot in {node: first for first, _, node in primaries}.values():
+            yield from self._scan_node(pattern, glide.SlotIdRoute(glide.SlotType.PRIMARY, slot))
+        if self._primaries() != primaries:
+            raise ConnectionError("slots have moved meanwhile, so keys may be left: try again")
+
+    def _scan_node(self, pattern: str, *route: glide.Route) -> Iterator[list[bytes]]:
+        cursor = None
+        while cursor != b"0":
+            command = ["SCAN", cursor or b"0", "MATCH", pattern, "COUNT", str(_PAGE_KEYS)]
             with self._borrow() as client:
-                is_cluster = isinstance(client, glide.GlideClusterClient)
-                if cursor is None:
-                    cursor = glide.ClusterScanCursor() if is_cluster else b"0"
-                cursor, keys = client.scan(cursor, match=pattern, count=_PAGE_KEYS)
-            is_finished = cursor.is_finished() if is_cluster else cursor == b"0"
+                cursor, keys = client.custom_command(command, *route)
             yield keys
+
+    def _primaries(self) -> list[tuple[int, int, bytes]]:
+        """The first and last slot of each range, and the ID of the node that has it."""
+        with self._borrow() as client:
+            ranges = client.custom_command(["CLUSTER", "SLOTS"])
+        return sorted((first, last, primary[2]) for first, last, primary, *_ in ranges)
