@@ -141,6 +141,10 @@ class Tier(ABC):
         """
         return
 
+    def open_to_purge(self) -> None:
+        """In place of `open` when no store runs. Only `models`, `purge` and `close` follow."""
+        self.open()
+
     def open_for_writes(self) -> None:
         """Follows `open`, and raises unless the tier can be written. Writes wait for it."""
         return

@@ -40,8 +40,8 @@ def find_models(tier: Tier, request: Purge) -> Survey:
 def open_and_survey(tier: Tier, request: Purge) -> Survey:
     """For a tier that no store has opened."""
     try:
-        if is_asked(tier, request):
-            tier.open()
+        if is_asked(tier, request) and tier.capabilities.can_purge:
+            tier.open_to_purge()
     except Exception as error:
         return Survey(set(), tier.explain(error))
     return find_models(tier, request)
