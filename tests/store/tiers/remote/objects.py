@@ -16,9 +16,12 @@ MIB = 1 << 20
 OWNER = bytes(range(OWNER_BYTES))
 
 
+def settings_of(server):
+    return {"remote_url": server} if isinstance(server, str) else {"l2_adapters": (server,)}
+
+
 def make_tier(server, seconds=60.0):
-    settings = {"remote_url": server} if isinstance(server, str) else {"l2_adapters": (server,)}
-    (spec,) = tier_specs(Settings(**settings))
+    (spec,) = tier_specs(Settings(**settings_of(server)))
     return RemoteTier(spec.arguments["server"], seconds)
 
 

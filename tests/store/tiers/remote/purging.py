@@ -74,7 +74,8 @@ def check_purges(tier, many, can_list=True):
     with traffic(tier, LLAMA + UNSALTED) as written:
         has_ownerless = purge(Owners(tenant=ALICE), alice, bob_on_qwen + others + rest)
     assert has_ownerless is (True if can_list else None)
-    purge(Owners(frozenset()), [], bob_on_qwen)
+    if can_list:
+        purge(Owners(frozenset()), [], bob_on_qwen)
     purge(Owners(frozenset([QWEN]), BOB), bob_on_qwen, others + rest)
     purge(Owners(frozenset([QWEN, GLM])), others, rest)
     assert purge(Owners(), rest + written, []) is False

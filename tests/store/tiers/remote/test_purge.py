@@ -21,6 +21,8 @@ from lmcache_ascend.testing.remotes import (
     passes_in_own_network,
     unshare,
 )
+from lmcache_ascend.testing.store import PrivateStore
+from tests.store.tiers.remote.hosts import check_command, check_expired_copies_are_replaced, clear
 from tests.store.tiers.remote.objects import INTACT, MIB, make_tier, names, objects, read, reason
 from tests.store.tiers.remote.purging import (
     ALICE,
@@ -78,7 +80,7 @@ def test_valkey_loses_only_its_own_prefix_and_database(opened, valkey, prefix):
 def test_a_cluster_is_purged_on_every_node_or_says_why_not(opened, closing, tmp_path):
     cluster = closing(ValkeyCluster(tmp_path))
     cluster.start()
-    tier = opened(f"{cluster.url}?valkey_mode=cluster", seconds=4.0)
+    tier = opened(f"{cluster.url}?valkey_mode=cluster", seconds=2.0)
     check_purges(tier, many=4000)
     cluster.nodes[2].run("ACL", "SETUSER", "default", "-scan")
     assert re.search("'scan'.*grant the user SCAN", reason(tier, "purge", Owners(), False))
@@ -201,38 +203,53 @@ def test_an_adapter_with_no_direct_connection_cannot_purge():
     assert (tier.capabilities.can_purge, tier.models()) == (False, set())
 
 
-_PURGE_MOONCAKE = """
-import sys
-from lmcache_ascend.store.tiers import NoRoom
-from lmcache_ascend.store.tiers.remote.keys import mooncake_key
-from tests.store.tiers.remote.objects import *
-from tests.store.tiers.remote.purging import *
-
-command, tier, items = make_tier(sys.argv[1]), make_tier(sys.argv[1]), objects(2)
-command.open_to_purge()
-tier.open()
-client, keys = tier._connection._client, [mooncake_key(name) for name in (OWNER + bytes(32), bytes(32))]
-foreign = [wrong for key in keys for wrong in (f"x{key}", f"{key}0")]
-assert [client.put(key, b"theirs") for key in foreign] == [0] * 4
-check_purges(tier, many=1500, can_list=False)
-assert client.batch_is_exist(foreign) == [1] * 4
-
-tier.write(items)
-assert "leave out --dry-run" in reason(command, "purge", Owners(), True)
-assert read(tier, items) == [INTACT] * 2  # which leases them
-assert command.purge(Owners(), False).objects == 4
-with pytest.raises(NoRoom) as raised:
-    tier.write(objects(24, 4 * MIB))
-assert raised.value.written < 17  # the 64 MiB that `tier` lends, and none from `command`
-"""
+@pytest.fixture
+def server(request, tmp_path):
+    """A URL or an adapter's spec, by the test's parameter."""
+    match request.param:
+        case "valkey":
+            return request.getfixturevalue("valkey").url
+        case "s3":
+            return request.getfixturevalue("s3_url")
+        case "folder":
+            return f"fs://{tmp_path}"
+        case "valkey adapter":
+            evicting = {"max_capacity_gb": 1, "eviction": {"eviction_policy": "LRU"}}
+            return valkey_spec(request.getfixturevalue("valkey"), **evicting)
+    return {"type": request.param, "base_path": str(tmp_path), "num_read_workers": 2}
 
 
 @slow
-def test_mooncake_is_purged_by_its_master(request, tmp_path):
+@pytest.mark.parametrize("server", ["valkey", "s3", "folder"], indirect=True)
+def test_the_command_clears_an_owner_with_a_store_and_with_none(opened, server):
+    check_command(opened(server), server)
+
+
+@slow
+def test_the_command_clears_an_adapter_s_folder_and_names_what_it_cannot(opened, closing, tmp_path):
+    store, spec = closing(PrivateStore()), {"type": "fs_native", "base_path": str(tmp_path)}
+    opened(f"fs://{tmp_path}").write(both_formats())
+    status, said = clear(store, spec, "--remote")
+    assert (status, said.partition(" objects")[0]) == (0, "Removed 2")
+    plugin = {"type": "native_plugin", "module_path": "any", "class_name": "Any"}
+    status, said = clear(store, plugin, "--remote")
+    assert status == 1 and "cannot find an owner's objects" in said
+
+
+@slow
+@pytest.mark.parametrize(
+    "server", ["valkey", "s3", "folder", "fs", "fs_native", "valkey adapter"], indirect=True
+)
+def test_an_expired_copy_is_replaced_by_the_next_save(opened, server):
+    check_expired_copies_are_replaced(opened(server), server)
+
+
+@slow
+def test_mooncake_is_purged_by_its_master_and_replaces_expired_copies(request, tmp_path):
     """In a process of its own, since the client needs its libraries' path from the start."""
     if passes_in_own_network(request):
         return
     with contextlib.closing(Mooncake(tmp_path)) as master:
         master.start()
-        client = [sys.executable, "-c", _PURGE_MOONCAKE, master.url]
+        client = [sys.executable, "-m", "tests.store.tiers.remote.mooncake_client", master.url]
         subprocess.run(client, env=os.environ | master.env, check=True)
