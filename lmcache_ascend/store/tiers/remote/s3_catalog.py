@@ -19,7 +19,7 @@ from lmcache_ascend.store.tiers.remote.keys import name_in, server_key
 from lmcache_ascend.store.tiers.remote.s3_client import Client, Operation, Reply
 from lmcache_ascend.store.tiers.remote.s3_errors import error_of
 
-_DELETE_KEYS = 250  # S3 takes 1,000, but the answer must come within one call's time
+_PAGE_KEYS = 250  # S3 takes 1,000, but a page must be deleted within one call's time
 _RIGHTS = "ListBucket, GetObject and DeleteObject to purge"
 _MODEL_FOLDER = re.compile(f"{NAMESPACE_2}/([0-9a-f]{{{2 * MODEL_BYTES}}})/$")
 _PASSING_CODES = ("SlowDown", "InternalError", "ServiceUnavailable")
@@ -50,8 +50,22 @@ class S3Catalog(Catalog):
         return self._pages(f"{NAMESPACE_1}@")
 
     def remove(self, entries: Sequence[Entry]) -> None:
-        for start in range(0, len(entries), _DELETE_KEYS):
-            self._delete([entry.key for entry in entries[start : start + _DELETE_KEYS]])
+        """The request succeeds even if no key could be deleted. Its answer lists those."""
+        keys = [entry.key for entry in entries]
+        for _ in attempts(self._seconds):
+            (reply,) = self._client.send([_deletion(self._bucket, keys)])
+            if (result := _document(reply, "DeleteResult")) is None:
+                raise _error(reply, "DeleteObjects")
+            failures = [
+                Reply(0, error.findtext("{*}Code", ""), error.findtext("{*}Message", ""))
+                for error in result.iterfind("{*}Error")
+                if error.findtext("{*}Code") != "NoSuchKey"
+            ]
+            if not failures:
+                return
+            if failures[0].code not in _PASSING_CODES:
+                break
+        raise error_of(failures[0], _RIGHTS)
 
     def read_tails(self, entries: Sequence[Entry], nbytes: int) -> list[bytes]:
         headers = (("Range", f"bytes=-{nbytes}"),)
@@ -85,7 +99,7 @@ class S3Catalog(Catalog):
                     yield bytes.fromhex(found[1])
 
     def _pages(self, start: str) -> Iterator[Page]:
-        for listing in self._listings(start, {}):
+        for listing in self._listings(start, {"max-keys": str(_PAGE_KEYS)}):
             page = []
             for element in listing.iterfind("{*}Contents"):
                 key = element.findtext("{*}Key", "")
@@ -110,23 +124,6 @@ class S3Catalog(Catalog):
         fields = {"list-type": "2", "prefix": bucket.prefix + start, **options}
         query = urlencode(fields, quote_via=quote)
         return self._client.send([Operation("ListObjectsV2", "GET", bucket.path, query)])[0]
-
-    def _delete(self, keys: Sequence[str]) -> None:
-        """The request succeeds even if no key could be deleted. Its answer lists those."""
-        for _ in attempts(self._seconds):
-            (reply,) = self._client.send([_deletion(self._bucket, keys)])
-            if (result := _document(reply, "DeleteResult")) is None:
-                raise _error(reply, "DeleteObjects")
-            failures = [
-                Reply(0, error.findtext("{*}Code", ""), error.findtext("{*}Message", ""))
-                for error in result.iterfind("{*}Error")
-                if error.findtext("{*}Code") != "NoSuchKey"
-            ]
-            if not failures:
-                return
-            if failures[0].code not in _PASSING_CODES:
-                break
-        raise error_of(failures[0], _RIGHTS)
 
 
 def _deletion(bucket: _Bucket, keys: Sequence[str]) -> Operation:

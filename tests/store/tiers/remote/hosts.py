@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from lmcache_ascend.core.keys import owner_of
 from lmcache_ascend.store.objects import ObjectSpec
@@ -29,7 +30,7 @@ def clear(store, server, *options):
         env = {"LMCACHE_REMOTE_URL": server}
     else:
         env = {"LMCACHE_ASCEND_L2_ADAPTERS": json.dumps([server])}
-    command = [sys.executable, "-m", "lmcache_ascend", "clear", *options]
+    command = [Path(sys.executable).with_name("lmcache-ascend"), "clear", *options]
     run = subprocess.run(command, env=os.environ | store.env | env, capture_output=True, text=True)
     output = run.stdout + run.stderr
     assert not any(secret in output for secret in (SECRET, *SALTS))
@@ -86,5 +87,6 @@ def check_expired_copies_are_replaced(tier, server):
             store.settle()
             rank = store.rank()
             assert rank.hit(keys, request=1) == expected
+            store.settle()  # a save skips the objects that are still being read
             rank.save(keys, request=1)
             store.settle()

@@ -121,7 +121,7 @@ def test_s3_loses_only_its_own_path(opened, s3_url):
     neighbours = [opened(each) for each in urls]
     for neighbour in neighbours:
         neighbour.write(items)
-    check_purges(opened(url), many=1050)
+    check_purges(opened(url), many=260)
     assert [read(neighbour, items) for neighbour in neighbours] == [[INTACT] * 2] * 3
 
 
