@@ -38,43 +38,36 @@ def clear(store, server, *options):
     return run.returncode, "\n".join(line for line in lines if "host memory" not in line)
 
 
-def check_command(tier, server, can_list=True):
-    """Clears a tenant through a store, then another and the model with no store."""
+def check_command(tier, server):
+    """Clears a tenant through a store, then another with no store."""
     owners = {salt: owner_of(b"model", salt) for salt in SALTS}
 
     def left():
         names = [[name_of(key, owners[salt]) for key in prompt(salt, CHUNKS)] for salt in SALTS]
         return [sum(tier.has(each)) for each in names]
 
-    def run(verb, *options):
+    def run(*options):
         status, said = clear(store, server, "--remote", *options)
-        assert (status, said.partition(" objects")[0]) == (0, f"{verb} {CHUNKS + 2}"), said
+        assert (status, said.partition(" objects")[0]) == (0, f"Removed {CHUNKS + 2}"), said
 
     with contextlib.closing(PrivateStore()) as store:
         settings = store.settings(**settings_of(server), tier_timeout=30.0)
-        with contextlib.closing(connect(settings, model="served")) as rank:
+        with contextlib.closing(connect(settings)) as rank:
             rank.attach(dense())
             for salt in SALTS:
                 rank.owner = owners[salt]
                 rank.save(prompt(salt, CHUNKS))  # with two markers
             rank.usage()
             store.wait_until_idle()
-            run("Removed", "--salt", SALTS[0])
+            run("--salt", SALTS[0])
             assert left() == [0, CHUNKS, CHUNKS]
             rank.owner = owners[SALTS[0]]
             assert rank.hit(prompt(SALTS[0], CHUNKS))[0] == 0
             assert store.wait_until_idle().tiers[-1].problem is None
 
     with contextlib.closing(PrivateStore()) as store:
-        if can_list:
-            run("Would remove", "--salt", SALTS[1], "--dry-run")
-        run("Removed", "--salt", SALTS[1])
+        run("--salt", SALTS[1])
         assert left() == [0, 0, CHUNKS]
-        if not can_list:
-            status, said = clear(store, server, "--remote", "--model", "served")
-            assert status == 1 and "give --model the digest" in said
-        run("Removed", "--model", "served" if can_list else OWNER[:8].hex())
-        assert left() == [0, 0, 0]
 
 
 def check_expired_copies_are_replaced(tier, server):

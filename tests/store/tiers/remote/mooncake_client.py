@@ -26,11 +26,12 @@ def main(url):
 
     tier.write(items)
     assert "leave out --dry-run" in reason(command, "purge", Owners(), True)
+    assert "give --model the digest" in reason(command, "purge", Owners(frozenset()), False)
     assert read(tier, items) == [INTACT] * 2  # which leases them
     assert command.purge(Owners(), False).objects == 4
 
     borrowing = url.replace(f"global_segment_size={64 * MIB}", "global_segment_size=0")
-    check_command(tier, borrowing, can_list=False)
+    check_command(tier, borrowing)
     check_expired_copies_are_replaced(tier, borrowing)
 
     with pytest.raises(NoRoom) as raised:

@@ -213,9 +213,6 @@ def server(request, tmp_path):
             return request.getfixturevalue("s3_url")
         case "folder":
             return f"fs://{tmp_path}"
-        case "valkey adapter":
-            evicting = {"max_capacity_gb": 1, "eviction": {"eviction_policy": "LRU"}}
-            return valkey_spec(request.getfixturevalue("valkey"), **evicting)
     return {"type": request.param, "base_path": str(tmp_path), "num_read_workers": 2}
 
 
@@ -226,20 +223,20 @@ def test_the_command_clears_an_owner_with_a_store_and_with_none(opened, server):
 
 
 @slow
-def test_the_command_clears_an_adapter_s_folder_and_names_what_it_cannot(opened, closing, tmp_path):
+def test_the_command_clears_a_model_from_an_adapter_or_says_why_not(opened, closing, tmp_path):
     store, spec = closing(PrivateStore()), {"type": "fs_native", "base_path": str(tmp_path)}
-    opened(f"fs://{tmp_path}").write(both_formats())
-    status, said = clear(store, spec, "--remote")
-    assert (status, said.partition(" objects")[0]) == (0, "Removed 2")
+    opened(f"fs://{tmp_path}").write(labelled(2, GLM + BOB, "glm") + both_formats())
+    for options, words in (["--dry-run"], "Would remove 2"), ([], "Removed 2"):
+        status, said = clear(store, spec, "--remote", "--model", "glm", *options)
+        assert (status, said.partition(" objects")[0]) == (0, words)
+    assert len(list(tmp_path.glob("*.data"))) == 2
     plugin = {"type": "native_plugin", "module_path": "any", "class_name": "Any"}
     status, said = clear(store, plugin, "--remote")
     assert status == 1 and "cannot find an owner's objects" in said
 
 
 @slow
-@pytest.mark.parametrize(
-    "server", ["valkey", "s3", "folder", "fs", "fs_native", "valkey adapter"], indirect=True
-)
+@pytest.mark.parametrize("server", ["valkey", "s3", "folder", "fs", "fs_native"], indirect=True)
 def test_an_expired_copy_is_replaced_by_the_next_save(opened, server):
     check_expired_copies_are_replaced(opened(server), server)
 
