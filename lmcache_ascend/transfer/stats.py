@@ -27,7 +27,7 @@ class Metric(enum.Enum):
     MOVED_SECONDS = "counter", "direction", "Time from queueing copies to their end."
     LOAD_ERRORS = "counter", None, "Attempts at a load that failed on an NPU."
     BUGS = "counter", None, "Errors in the connector that switched caching off."
-    STORE_UP = "gauge", None, "1 while every store of the engine answers."
+    STORE_UP = "gauge", None, "1 while caching is on and every store of the engine answers."
     USED_BYTES = "gauge", "tier", "Bytes that the store holds."
     LIMIT_BYTES = "gauge", "tier", "Bytes that the store may hold."
     LEASES = "gauge", None, "Leases that the store holds."

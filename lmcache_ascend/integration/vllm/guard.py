@@ -74,6 +74,7 @@ class Guard:
         if self.problem is not None:
             return
         self.problem = problem
+        self._stats.record(Metric.STORE_UP, 0)  # the scheduler no longer reports on the store
         if self.on_switch_off is not None:
             try:
                 self.on_switch_off(problem)
