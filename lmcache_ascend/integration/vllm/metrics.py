@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lmcache_ascend.integration.vllm import store_probe
 from lmcache_ascend.integration.vllm.compat.connector_api import PrometheusBase, StatsBase
 from lmcache_ascend.integration.vllm.compat.types import VllmConfig
 from lmcache_ascend.transfer.stats import METRICS, Metric, Values, record
@@ -68,9 +69,14 @@ class Prometheus(PrometheusBase):
             make = self._gauge_cls if metric.is_gauge else self._counter_cls
             family = make(PREFIX + metric.key, metric.help, labelnames=labels, **options)
             self._families[metric.key] = family
-            if metric.label is None:
+            if metric.label is None and metric is not Metric.STORE_UP:
                 for engine_labels in per_engine_labelvalues.values():
                     family.labels(*engine_labels)
+        # vLLM brings no stats before an engine's first step, so the store is asked from here. An
+        # engine on another host has no series until then, since a 0 would say that it is down.
+        is_up = store_probe.is_store_up(vllm_config)
+        for engine in per_engine_labelvalues.keys() & store_probe.local_engines(vllm_config):
+            self.observe({Metric.STORE_UP.key: {"": int(is_up)}}, engine)
 
     def observe(self, transfer_stats_data: Values, engine_idx: int = 0) -> None:
         engine_labels = self._engine_labels[engine_idx]
