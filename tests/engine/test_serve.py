@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lmcache_ascend.cli.main import main
 from lmcache_ascend.client.store_client import StoreClient
 from lmcache_ascend.core.groups import ObjectExtent
 from lmcache_ascend.protocol.messages import (
@@ -69,7 +70,7 @@ def server(tiny_model, tmp_path_factory):
             worker_extension_cls=f"{__name__}.Hands",
         ) as running,
     ):
-        running.store = store
+        running.store, running.first_metrics = store, running.get("/metrics")
         yield running
 
 
@@ -122,6 +123,11 @@ def assert_caching_resumes(server, seed, record_property):
     server.store.wait_until_idle()
 
 
+def test_the_store_is_up_before_the_first_request(server):
+    assert metric(server.first_metrics, "vllm:prompt_tokens_total") == 0
+    assert metric(server.first_metrics, OURS + "store_up") == 1
+
+
 def test_a_repeat_over_http_equals_a_device_hit(server):
     prompt = tokens(3 * CHUNK + 9, seed="http")
     assert ask(server, prompt)[1] == 0
@@ -152,6 +158,36 @@ def test_metrics_explain_each_token_and_hold_all_that_the_dashboard_names(server
     dashboard = (ROOT / "examples/grafana-dashboard.json").read_text()
     named = set(re.findall(r"vllm:\w+", dashboard))
     assert named and named <= set(re.findall(r"^# TYPE (\S+)", text, re.MULTILINE))
+
+
+def test_warm_stores_and_pins_a_file_of_prompts_for_one_tenant(server, tmp_path, capsys):
+    prompt, text = tokens(CHUNK + 5, seed="warm"), "0123456789" * 26  # a token for each digit
+    file = tmp_path / "prompts.jsonl"
+    lines = [{"body": {"prompt": prompt, "stream": True}}, text]
+    file.write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+    warm = ["warm", "--url", server.url, "--salt", "tenant", "--pin-id", "manual"]
+    assert main([*warm, "--role", "system", "--pin", "1h", str(file)]) == 0
+    assert "Sent 2 of 2 prompts" in capsys.readouterr().out
+    server.store.wait_for(lambda status: status.pins.used_bytes, "the pin")
+
+    wipe(server)
+    assert ask(server, prompt, cache_salt="tenant")[1] == CHUNK
+    chat = [{"role": "system", "content": text}, {"role": "user", "content": "Why?"}]
+    request = {"messages": chat, "max_tokens": 1, "cache_salt": "tenant"}
+    usage = server.post("/v1/chat/completions", request)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == CHUNK
+    assert main(["status", "--store", str(server.store.directory / "default")]) == 0
+    assert "1 pin" in capsys.readouterr().out
+
+    assert main([*warm, "--unpin"]) == 0
+    server.store.wait_for(lambda status: not status.pins.count, "the pin to end")
+
+
+def test_warm_names_the_line_that_the_server_refuses(server, tmp_path, capsys):
+    (file := tmp_path / "prompts.txt").write_text("short\n\n" + "9" * 5000)
+    assert main(["warm", "--url", server.url, str(file)]) == 1
+    out, err = capsys.readouterr()
+    assert "Sent 1 of 2 prompts" in out and "prompts.txt, line 3: " in err and "4096" in err
 
 
 def test_the_crowd_hits(crowd):
