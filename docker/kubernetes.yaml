@@ -21,6 +21,7 @@ spec:
   template:
     metadata:
       labels: *store
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9640" }
     spec:
       nodeSelector:
         accelerator: huawei-Ascend910
@@ -29,7 +30,19 @@ spec:
         - name: store
           image: lmcache-ascend:v0.35.0rc1
           # `args`, since `command` would skip the entry point that sets up CANN.
-          args: [lmcache-ascend, store, --workers, "8"]
+          args: [lmcache-ascend, store, --workers=8, --metrics-port=9640, --metrics-host=0.0.0.0]
+          ports:
+            - { name: metrics, containerPort: 9640 }
+          startupProbe: # it answers once it has allocated the whole pool
+            httpGet: &health { path: /health, port: metrics }
+            timeoutSeconds: 5
+            periodSeconds: 5
+            failureThreshold: 120
+          livenessProbe: # a restart empties the pool, so only after a minute of silence
+            httpGet: *health
+            timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 6
           envFrom:
             - configMapRef: { name: lmcache-ascend }
           securityContext:
@@ -58,6 +71,7 @@ spec:
   template:
     metadata:
       labels: *engine
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
     spec:
       nodeSelector:
         accelerator: huawei-Ascend910

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs the servers that the remote tiers' tests start, under .venv/servers and without root:
 # Valkey and SeaweedFS (S3) from conda-forge, and Mooncake from its makers' CPU wheel.
-# Also installs conda-forge's Python, which lacks some of Linux's calls, to test the package on.
+# Also installs conda-forge's Python, which lacks some of Linux's calls, to test the package on,
+# and promtool, to test the alert rules with.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,7 +12,7 @@ mooncake="mooncake-transfer-engine-non-cuda==0.3.13.post1"
 # It imports the environment's packages, so it has their minor version. The first release of that
 # version was built against the oldest headers, and so lacks the most.
 python=$(.venv/bin/python -c 'import sys; print("python==%d.%d.0" % sys.version_info[:2])')
-wanted="${packages[*]} $mooncake $python"
+wanted="${packages[*]} $mooncake $python promtool"
 if [[ -f $prefix/installed && $(<"$prefix/installed") == "$wanted" ]]; then
     exit
 fi
@@ -36,5 +37,7 @@ chmod +x "$prefix/python/mooncake/mooncake_master"
 # Mooncake links the RDMA library even for TCP. Only this much of conda's goes on its library path.
 mkdir "$prefix/rdma"
 cp --dereference "$prefix"/lib/lib{ibverbs.so.1,mlx5.so.1,nl-3.so.200,nl-route-3.so.200} "$prefix/rdma"
+
+scripts/install-promtool.sh "$prefix/bin"
 
 echo "$wanted" >"$prefix/installed"

@@ -1,6 +1,5 @@
 """The manual says what the code does."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,8 +7,10 @@ import pytest
 
 from lmcache_ascend.cli import findings
 from lmcache_ascend.core.labels import DropReason, MissReason
+from lmcache_ascend.store.process import metrics as store_metrics
 from lmcache_ascend.testing.connector import KV_TRANSFER_CONFIG
 from lmcache_ascend.transfer.stats import METRICS
+from tests.store.conftest import local as local
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -72,6 +73,24 @@ def test_the_metrics_table_and_the_dashboard_name_the_connectors_metrics():
 
     names = {name if metric.is_gauge else f"{name}_total" for name, metric in METRICS.items()}
     assert first_column("Metrics") == names
-    dashboard = json.loads((ROOT / "examples/grafana-dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    assert set(re.findall(r"vllm:\w+", " ".join(queries))) == {PREFIX + name for name in names}
+    dashboard = (ROOT / "examples/grafana-dashboard.json").read_text()
+    assert set(re.findall(r"vllm:\w+", dashboard)) == {PREFIX + name for name in names}
+    alerts = (ROOT / "examples/prometheus-alerts.yaml").read_text()
+    assert set(re.findall(rf"{PREFIX}(\w+)", alerts)) <= names
+
+
+def test_the_manual_lists_the_stores_metrics_and_the_examples_use_no_others(local):
+    names = {
+        family.name.removeprefix(store_metrics.PREFIX) + "_total" * (family.type == "counter")
+        for family in store_metrics.families(local().store.status())
+    }
+    assert first_column("The store's metrics") == names
+    for example in "grafana-dashboard.json", "prometheus-alerts.yaml":
+        text = (ROOT / "examples" / example).read_text()
+        used = set(re.findall(rf"(?<!vllm:){store_metrics.PREFIX}(\w+)", text))
+        assert used and used <= names
+
+
+def test_the_manual_lists_every_alert():
+    rules = (ROOT / "examples/prometheus-alerts.yaml").read_text()
+    assert first_column("Alerts") == set(re.findall(r"alert: (\w+)", rules))

@@ -70,6 +70,17 @@ def test_the_examples_use_real_settings_and_the_connector():
         assert (ROOT / f"{module.replace('.', '/')}.py").is_file()
 
 
+def test_the_stores_probes_and_annotations_name_the_port_that_it_serves():
+    _, daemon_set, *_ = yaml.safe_load_all((ROOT / "docker/kubernetes.yaml").read_text())
+    pod = daemon_set["spec"]["template"]
+    (store,) = pod["spec"]["containers"]
+    (port,) = store["ports"]
+    number = pod["metadata"]["annotations"]["prometheus.io/port"]
+    assert f"--metrics-port={number}" in store["args"] and port["containerPort"] == int(number)
+    for probe in "startupProbe", "livenessProbe":
+        assert store[probe]["httpGet"] == {"path": "/health", "port": port["name"]}
+
+
 def test_the_run_example_passes_devices_and_keeps_passwords_off_its_command_line(tmp_path):
     (docker := tmp_path / "docker").write_text('#!/bin/sh\necho "$@"\n')
     docker.chmod(0o755)
