@@ -1,5 +1,6 @@
 """`lmcache-ascend warm` against a stand-in server. tests/engine/test_serve.py has the real one."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -31,9 +32,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"usage": {"prompt_tokens": len(body.get("prompt", "")) or 300}})
 
     def reply(self, code, body):
-        self.send_response(code)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        with contextlib.suppress(ConnectionError):  # the client has timed out
+            self.send_response(code)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *arguments):
         pass
@@ -137,6 +139,7 @@ def test_requests_overlap(warm, server):
     assert warm("a\nb\nc", "--concurrency=3") == 0
 
 
+@pytest.mark.slow
 def test_a_slow_run_shows_its_progress_and_a_silent_server_times_out(warm, server, capsys):
     server.together = threading.Barrier(4)
     assert warm("a\nb\nc", "--timeout=1") == 1
