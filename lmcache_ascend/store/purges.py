@@ -9,7 +9,7 @@ from functools import partial
 
 from lmcache_ascend.core.owners import Owners, model_of, tenant_of
 from lmcache_ascend.core.transfers import Origin
-from lmcache_ascend.protocol.messages import Purge, Purged, TierPurged
+from lmcache_ascend.protocol.messages import Message, Purge, Purged, Status, TierPurged
 from lmcache_ascend.store.engines import Session
 from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.outbox import Outbox
@@ -29,6 +29,7 @@ class Purges:
         self._memory, self._lower, self._pins = memory, lower, pins
         self._slices, self._outbox, self._cutoffs = slices, outbox, memory.cutoffs
         self._models: dict[purge.Model, None] = {}  # that engines have used, oldest first
+        self.waiting: set[Hashable] = set()  # the open connections that have yet to be answered
 
     def note_model(self, session: Session, origin: Origin | None) -> None:
         """Engines that serve the same weights under different names share their KV."""
@@ -37,12 +38,15 @@ class Purges:
             if len(self._models) > _MAX_MODELS:
                 del self._models[next(iter(self._models))]
 
-    def clear(self, then: Callable[[], None]) -> None:
+    def clear(self, connection: Hashable, status: Callable[[], Status]) -> None:
+        """Sends the status once it is done."""
+
         def finish() -> Steps[None]:
             self._memory.clear()
             yield from self._memory.free_cleared()
-            then()
+            self._answer(connection, status())
 
+        self.waiting.add(connection)
         self._cutoffs.clears.add(Owners(), None, self._cutoffs.time_ns())
         self._memory.clear()
         self._slices.run(self._memory.free_cleared())
@@ -51,6 +55,7 @@ class Purges:
 
     def start(self, connection: Hashable, request: Purge) -> None:
         """Sends `Purged` once it is done."""
+        self.waiting.add(connection)
         if request.model is None:
             return self._remove(connection, request, {})
         self._lower.ask_each(
@@ -70,7 +75,7 @@ class Purges:
         def finish(tiers: list[TierPurged]) -> Steps[None]:
             if self._lower.runners and not request.is_dry_run:
                 yield from self._purge_memory(request, owners)
-            self._outbox.reply(connection, Purged(tiers, names))
+            self._answer(connection, Purged(tiers, names))
 
         def start() -> Steps[None]:
             found = yield from self._purge_memory(request, owners)
@@ -85,6 +90,10 @@ class Purges:
         if not request.is_dry_run:
             self._cutoffs.clears.add(owners, request.model, self._cutoffs.time_ns())
         self._slices.run(start())
+
+    def _answer(self, connection: Hashable, message: Message) -> None:
+        self.waiting.discard(connection)
+        self._outbox.reply(connection, message)
 
     def _purge_memory(self, request: Purge, owners: Owners) -> Steps[TierPurged]:
         def matches(owner: bytes, model: str) -> bool:

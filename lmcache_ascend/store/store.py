@@ -108,6 +108,11 @@ class Store:
         self._expiry = Expiry(self.memory, self.lower, self._slices, counts, clock)
         self._purges = Purges(self.memory, self.lower, self.pins, self._slices, self._outbox)
 
+    @property
+    def is_wanted(self) -> bool:
+        """By the operator who runs it, by an engine, or by a `clear` that waits for its answer."""
+        return self.foreground or bool(self.engines.sessions or self._purges.waiting)
+
     def handle(self, connection: Hashable, message: Message) -> list[Outgoing]:
         """Raises ProtocolError, having changed nothing, at a message that is out of place."""
         self._cutoffs.advance()
@@ -149,7 +154,7 @@ class Store:
             case AskStatus(), _:
                 self._outbox.reply(connection, self.status())
             case Clear(), _:
-                self._purges.clear(lambda: self._outbox.reply(connection, self.status()))
+                self._purges.clear(connection, self.status)
             case Purge() as purge, _:
                 self._purges.start(connection, purge)
             case _:
@@ -161,6 +166,7 @@ class Store:
     def disconnect(self, connection: Hashable) -> list[Outgoing]:
         """Takes back all that the connection held."""
         self._cutoffs.advance()
+        self._purges.waiting.discard(connection)
         if session := self.engines.sessions.get(connection):
             self.engines.close_session(session)
             if session.hello.device_chunks:

@@ -133,3 +133,18 @@ def test_a_pin_keeps_the_store_for_the_next_engine_and_shows_in_status(private_s
     assert "Try --store default" in run("status", **elsewhere).text
     by_path = run("status", "--json", "--store", str(Address.of(settings).directory), **elsewhere)
     assert json.loads(by_path.stdout)["recent"]["qwen"]["device_tokens"] == 3000
+
+
+@pytest.mark.parametrize("options", [[], ["--salt", SALT]], ids=["everything", "a tenant"])
+def test_a_store_that_stays_only_for_its_pins_finishes_the_clear_that_ends_them(
+    private_store, with_disk, tmp_path, options
+):
+    rank, pid = with_disk().of(SALT), private_store.status().pid
+    private_store.wait_until_idle()
+    rank.save(prompt("long", 2000))
+    rank.send(Pin(b"name", rank.owner, A, 600))
+    rank.close()
+    private_store.wait_for(lambda status: not (status.engines or status.tier_jobs))
+    done = run("clear", *options)
+    assert (done.returncode, num_files(tmp_path)) == (0, 0), done.text
+    wait_until(lambda: not is_running(pid), "the store to leave")

@@ -50,7 +50,7 @@ class Server:
         """
         leave_time = time.monotonic() + _FIRST_CLIENT_SECONDS
         while not (until() or self._should_step_down):
-            is_wanted = self._store.foreground or bool(self._store.engines.sessions)
+            is_wanted = self._store.is_wanted
             deadline = leave_time + (_PINNED_LINGER_SECONDS if self._store.pins else 0)
             if not is_wanted and time.monotonic() >= deadline:
                 return
