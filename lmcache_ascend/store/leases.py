@@ -96,6 +96,7 @@ class Leases:
                 0,
                 request.keys,
                 _PREFETCH_SECONDS,
+                is_repeat=True,  # the policy hears of the request itself, when that comes
                 origin=request.origin,
                 can_defer=True,
             )

@@ -105,3 +105,12 @@ def test_a_prefetch_brings_a_prefix_into_memory_and_holds_nothing(local, tmp_pat
     status = store.wait_for(lambda status: not (status.leases or status.tier_jobs))
     assert "lookups" not in status.counts and not rank.channel.receive()
     assert rank.load(A).tiers == ["memory"] * 8
+
+
+def test_a_policy_does_not_take_a_prefetch_for_a_request(local, monkeypatch):
+    store, heard = local(), []
+    monkeypatch.setattr(store.store.memory.policy, "on_request", heard.append)
+    rank = store.rank()
+    rank.send(Prefetch(A, rank.origin()))
+    rank.hit(A)
+    assert heard == [A]
