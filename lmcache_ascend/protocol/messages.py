@@ -181,7 +181,7 @@ class OnDevice(Message, frozen=True):
 class Pin(Message, frozen=True):
     """Keep these chunks in memory for this long, stored already or not. It adds to a live pin."""
 
-    name: Key  # unique within the tenant
+    name: Key  # unique within the owner
     owner: Key
     keys: list[Key]  # from a prompt's first chunk on
     seconds: Annotated[float, msgspec.Meta(gt=0, le=MAX_PIN_SECONDS)]

@@ -27,11 +27,15 @@ _RELEASED_AT_ONCE = 256
 
 @dataclass(eq=False)
 class _Pin:
-    key: tuple[bytes, bytes]  # the tenant and the name
     owner: bytes
+    name: bytes
     model: str
     ends_at: float
     node_ids: dict[NodeId, None] = field(default_factory=dict)  # heads first
+
+    @property
+    def key(self) -> tuple[bytes, bytes]:
+        return self.owner, self.name
 
 
 class Pins:
@@ -57,12 +61,12 @@ class Pins:
 
     def add(self, session: Session, request: Pin) -> None:
         """Pins as much of the prefix as fits, from its head. A live pin's time is never cut."""
-        key, ends_at = (tenant_of(request.owner), request.name), self._clock() + request.seconds
+        key, ends_at = (request.owner, request.name), self._clock() + request.seconds
         if pin := self._pins.pop(key, None):
             self._by_end.remove(pin)
             pin.ends_at = max(pin.ends_at, ends_at)
         else:
-            pin = _Pin(key, request.owner, session.model, ends_at)
+            pin = _Pin(request.owner, request.name, session.model, ends_at)
         is_whole = len(self._pins) < MAX_PINS and self._extend(
             pin, request.keys, session.engine.required
         )
@@ -72,7 +76,7 @@ class Pins:
             self._by_end.add(pin)
 
     def remove(self, request: Unpin) -> None:
-        if pin := self._pins.get((tenant_of(request.owner), request.name)):
+        if pin := self._pins.get((request.owner, request.name)):
             self._slices.run(self._release([pin]))
 
     def remove_if(self, matches: Callable[[bytes, str], bool]) -> Steps[None]:
@@ -108,7 +112,7 @@ class Pins:
         if self._num_entries >= MAX_ENTRIES:
             return False
         if node_id not in self._sizes:
-            tenant = pin.key[0]
+            tenant = tenant_of(pin.owner)
             room = min(
                 self._limit_bytes - self._used_bytes,
                 self._tenant_limit_bytes - self._tenant_bytes[tenant],
@@ -130,7 +134,7 @@ class Pins:
             self._by_end.remove(pin)
             while pin.node_ids:  # tails first, which is the order in which they are then evicted
                 count = min(len(pin.node_ids), _RELEASED_AT_ONCE)
-                self._drop([pin.node_ids.popitem()[0] for _ in range(count)], pin.key[0])
+                self._drop([pin.node_ids.popitem()[0] for _ in range(count)], tenant_of(pin.owner))
                 yield count
 
     def _drop(self, node_ids: list[NodeId], tenant: bytes) -> None:

@@ -59,6 +59,18 @@ def test_pinning_again_adds_chunks_and_never_cuts_the_time(local):
     assert after_a_flood(rank, A) == 8
 
 
+def test_two_models_pins_of_one_name_are_apart(local):
+    store = local(64)
+    old, new = (store.rank(engine=model, model=model).of("alice", model) for model in "12")
+    for rank, keys, seconds in (old, A, 10), (new, B, 100):
+        rank.save(keys)
+        pin(rank, keys, seconds)
+    store.advance(11)
+    assert store.store.status().pins.used_bytes == 8 * PAGE
+    old.send(Unpin(b"name", old.owner))
+    assert after_a_flood(new, B) == 8
+
+
 def test_a_tenant_cannot_release_anothers_pin(local):
     rank = local(64).rank().of("alice")
     rank.save(A)

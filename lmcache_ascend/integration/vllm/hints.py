@@ -14,7 +14,6 @@ from lmcache_ascend.config import is_true, values
 from lmcache_ascend.config.secrets import quoted
 from lmcache_ascend.core.actions import TrackedRequest
 from lmcache_ascend.core.keys import digest
-from lmcache_ascend.core.owners import tenant_of
 from lmcache_ascend.integration.vllm.compat import request as read
 from lmcache_ascend.integration.vllm.compat.types import Request
 from lmcache_ascend.log import get_logger
@@ -93,8 +92,7 @@ class Hints:
 
     def _release(self, name: bytes, asker: _PendingPins) -> None:
         for pins in self._pending.values():
-            is_same_tenant = tenant_of(pins.owner) == tenant_of(asker.owner)
-            if is_same_tenant and pins.message_id != asker.message_id:
+            if pins.owner == asker.owner and pins.message_id != asker.message_id:
                 pins.seconds.pop(name, None)
         self._send(Unpin(name, asker.owner))
 
