@@ -60,7 +60,7 @@ class StoreSettings:
     tier_timeout: values.Seconds = 2.0  # its further wait for lower tiers; see `has_fixed_wait`
     max_age: values.Age | None = None  # seconds for which KV is served after it was computed
     tenant_quota: values.Share | None = None  # of the pool, and of each disk
-    max_pinned: values.Share = 0.25  # of the pool
+    max_pinned: values.ShareOrZero = 0.25  # of the pool
 
     @property
     def has_lower_tier(self) -> bool:

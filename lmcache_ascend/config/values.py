@@ -142,6 +142,11 @@ Share = Annotated[
     Field(gt=0, le=1, description="a share above 0 and up to 100%, such as 50% or 0.5"),
     BeforeValidator(_share),
 ]
+ShareOrZero = Annotated[
+    float,
+    Field(ge=0, le=1, description="a share from 0 to 100%, such as 50% or 0.5"),
+    BeforeValidator(_share),
+]
 RouteName = Annotated[
     str,
     Field(pattern="^(auto|direct|staged|bounce)$", description="auto, direct, staged or bounce"),

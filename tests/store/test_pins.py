@@ -2,6 +2,7 @@
 
 import pytest
 
+from lmcache_ascend.config import load_settings
 from lmcache_ascend.protocol.messages import Pin, PinStatus, Prefetch, Unpin
 from tests.store.peers import PAGE, dense, hybrid, ids, prompt
 
@@ -90,6 +91,15 @@ def test_pins_past_the_limit_keep_their_heads_and_are_counted(local, limit):
     pins = store.store.status().pins
     assert (pins.count, pins.used_bytes, pins.cut_short) == (2, 12 * PAGE, 2)
     assert (after_a_flood(rank, A), rank.hit(B)[0]) == (8, 4)
+
+
+def test_an_operator_can_allow_no_pin(local):
+    settings = load_settings({}, {"LMCACHE_ASCEND_MAX_PINNED": "0"})
+    store = local(64, max_pinned=settings.max_pinned)
+    rank = store.rank()
+    rank.save(A)
+    pin(rank, A)
+    assert store.store.status().pins.count == after_a_flood(rank, A) == 0
 
 
 def test_every_ranks_share_counts_against_the_limit(local):
