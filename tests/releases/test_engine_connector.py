@@ -370,12 +370,14 @@ def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
     file = tmp_path / "lmcache.yaml"
     file.write_text("chunk_size: 128\nuse_layerwise: true\npriority_limit: 0\ncache_policy: FIFO\n")
     environ = {"LMCACHE_CONFIG_FILE": str(file), "LMCACHE_MIN_RETRIEVE_TOKENS": "300"}
-    line = {"lmcache.cache_policy": "LFU", "skip_last_n_tokens": 200}
+    environ["LMCACHE_ASCEND_MAX_AGE"] = "12h"
+    line = {"lmcache.cache_policy": "LFU", "skip_last_n_tokens": 200, "tenant_quota": "50%"}
     line["lmcache"] = {"max_tokens_per_load": 700}  # as vLLM's dotted options give it
     rig = warm(start(extra_config=line, environ=environ))
     assert sides(rig)[0].engine.config.cache_policy == "LFU"
     assert [restored(rig, LONG[:end]) for end in (1000, 800, 500)] == [640, 512, 0]
-    assert sum("Ignoring use_layerwise" in line for line in log) == 1
+    for name in "use_layerwise", "max_age", "tenant_quota":
+        assert sum(f"Ignoring {name}" in line for line in log) == 1
 
 
 @needs("0.11", "events with a medium")

@@ -25,7 +25,9 @@ _OUR_SETTINGS = (
     "consumer_saves",
     "force_skip_save",
 )
-_READ_HERE = (*_OUR_SETTINGS, "max_tokens_per_load")  # LMCache would warn of these
+# These limit what users' KV may do, so nobody must believe that they hold here.
+_STORES_LIMITS = "max_age", "tenant_quota", "max_pinned"
+_READ_HERE = (*_OUR_SETTINGS, *_STORES_LIMITS, "max_tokens_per_load")  # LMCache would warn of these
 _REFUSED = {
     "enable_blending": "blending changes answers",
     "enable_pd": "put a transfer connector beside this one, under MultiConnector",
@@ -61,7 +63,7 @@ def read_config(extra_config: Mapping[str, Any]) -> tuple[LMCacheEngineConfig, S
         save_decode_cache=config.save_decode_cache,
         min_retrieve_tokens=config.min_retrieve_tokens,
         blocking_loads=True,
-        notes=tuple(_reset_ignored(config)),
+        notes=(*_reset_ignored(config), *_ignored_limits(extra_config)),
     )
 
 
@@ -141,3 +143,10 @@ def _reset_ignored(config: LMCacheEngineConfig) -> Iterator[str]:
         if value := getattr(config, name):
             setattr(config, name, False if value is True else None)
             yield f"Ignoring {name}: {reason}."
+
+
+def _ignored_limits(extra_config: Mapping[str, Any]) -> Iterator[str]:
+    given = {entry.name for entry in sources.read(extra_config, os.environ) if entry.value}
+    for name in _STORES_LIMITS:
+        if name in given:
+            yield f'Ignoring {name}: it holds only if "kv_connector" is "{names.NAME}".'
