@@ -1,5 +1,6 @@
 """The calls that `lmcache-ascend warm` makes to an OpenAI-compatible server."""
 
+import json
 import textwrap
 from typing import Annotated, Any, TypeVar
 
@@ -62,12 +63,23 @@ class ApiServer:
         if reply.status_code == 401:
             raise ServerError(f"{redact(url)} wants another API key. Set VLLM_API_KEY or --api-key")
         if not reply.ok:
-            reason = textwrap.shorten(reply.text, _MAX_REASON)
+            reason = textwrap.shorten(_without_salt(reply.text, body), _MAX_REASON)
             raise ServerError(f"{redact(url)} answered {reply.status_code}: {reason}")
         try:
             return msgspec.json.decode(reply.content, type=kind)
         except msgspec.DecodeError as error:
             raise ServerError(f"{redact(url)} does not answer as vLLM does: {error}") from None
+
+
+def _without_salt(text: str, body: dict[str, Any] | None) -> str:
+    """vLLM's refusal of a malformed request quotes its body, as Python and then JSON write it."""
+    if not (body and body.get("cache_salt")):
+        return text
+    salt = str(body["cache_salt"])
+    for form in repr(salt)[1:-1], salt:
+        for is_ascii in True, False:
+            text = text.replace(json.dumps(form, ensure_ascii=is_ascii)[1:-1], "***")
+    return text
 
 
 def _first_cause(error: BaseException) -> str:

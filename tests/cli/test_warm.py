@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(body)
         self.server.together.wait(60)
         if body.get("prompt") == "refused":
-            self.reply(400, {"error": {"message": "too long"}})
+            self.reply(400, {"error": {"message": f"too long: {body}"}})
         else:
             self.reply(200, {"usage": {"prompt_tokens": len(body.get("prompt", "")) or 300}})
 
@@ -132,6 +132,13 @@ def test_a_refused_prompt_fails_the_command_and_not_the_others(warm, capsys):
     out, err = capsys.readouterr()
     assert "Sent 2 of 3 prompts, 305 tokens. 1 failed.\n1 had fewer than 256 tokens" in out
     assert "prompts, line 2: " in err and "400" in err and "too long" in err
+
+
+@pytest.mark.parametrize("salt", ["secret", 'secret\\"租户'])
+def test_a_refusal_that_quotes_the_request_does_not_show_its_salt(warm, capsys, salt):
+    assert warm("refused", f"--salt={salt}") == 1
+    err = capsys.readouterr().err
+    assert "'cache_salt': '***'" in err and "secret" not in err
 
 
 def test_requests_overlap(warm, server):
