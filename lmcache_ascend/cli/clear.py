@@ -25,6 +25,10 @@ _NPUS = (
     "or POST to its /reset_prefix_cache, which vLLM serves with VLLM_SERVER_DEV_MODE=1."
 )
 _OTHER_HOSTS = "Other hosts' memory and disks. Run this command on each of them."
+_OTHER_STORE = (
+    "This host's store {name}, which keeps what it has in memory, and writes that again to a disk "
+    "that it shares. Run this command with --store {name}."
+)
 _OWNERLESS = (
     "Objects of format 1 in {place}, which name no owner. They go as they are evicted, or with "
     "a `clear{flag}` of everything."
@@ -50,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
     except (ValueError, ImportError, OSError) as error:
         print(f"lmcache-ascend clear: {error}", file=sys.stderr)
         return 1
-    print("Out of reach:", *map(words.bullet, _out_of_reach(status)), sep="\n")
+    print("Out of reach:", *map(words.bullet, _out_of_reach(settings, status)), sep="\n")
     return 0 if is_complete else 1
 
 
@@ -153,7 +157,8 @@ def _show_emptied(status: Status) -> bool:
     return is_complete
 
 
-def _out_of_reach(status: Status | None) -> Iterator[str]:
+def _out_of_reach(settings: Settings, status: Status | None) -> Iterator[str]:
+    yield from (_OTHER_STORE.format(name=name) for name in target.other_stores(settings))
     yield from (_NPUS, _OTHER_HOSTS)
     if status and status.pins is None:
         yield _WRITES_BACK.format(who="The store")

@@ -27,13 +27,19 @@ def settings_for(store: str | None) -> Settings:
     return dataclasses.replace(pick_settings(("store_dir",), {}), store=store)
 
 
+def other_stores(settings: Settings) -> list[str]:
+    """The names of the stores whose sockets lie beside this one's directory."""
+    directory = Address.of(settings).directory
+    beside = {path.parent.name for path in directory.parent.glob("*/v*.sock")}
+    return sorted(beside - {directory.name})
+
+
 def no_store(settings: Settings) -> str:
     """The message for when no store answers at the settings' address."""
     address = Address.of(settings)
     if address.other_versions():
         return f"the store in {address.directory} is another release's: ask with that release"
-    beside = {path.parent.name for path in address.directory.parent.glob("*/v*.sock")}
-    if names := sorted(beside - {address.directory.name}):
+    if names := other_stores(settings):
         return f"no store runs in {address.directory}. Try --store {' or '.join(names)}"
     return (
         f"no store runs in {address.directory}. If an engine runs, its log says why it has none; "

@@ -72,6 +72,11 @@ def test_clear_removes_one_owner_and_says_what_it_could_not_reach(private_store,
     )
 
 
+def test_clear_names_the_store_that_it_was_not_aimed_at(saved, tmp_path):
+    done = run("clear", "--salt", SALT, "--store", "defualt", LMCACHE_LOCAL_DISK=str(tmp_path))
+    assert "Run this command with --store default." in done.text
+
+
 def test_clear_works_with_no_store_and_the_next_one_knows(
     private_store, saved, with_disk, tmp_path
 ):
