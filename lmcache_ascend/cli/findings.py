@@ -43,6 +43,8 @@ _LOSSES = {
     "refused_objects": "were not saved: the pool was full of loads, or of one long prompt",
     "unwritten_objects": "did not reach a lower tier, which was behind or in trouble",
     "damaged_objects": "in lower tiers were damaged, and have been deleted",
+    "stale_objects": "were not saved from an NPU's own cache, being older than a clear or "
+    "LMCACHE_ASCEND_MAX_AGE. If new prompts are refused too, a clock has been set back",
 }
 
 
@@ -52,7 +54,8 @@ def findings(status: Status) -> Iterator[str]:
         yield "No engine is attached."
     for engine in status.engines:
         if engine.problem:
-            yield f"Engine {engine.engine} does not cache: {engine.problem}"
+            name = f"{engine.model} (process {engine.pid})" if engine.pid else engine.engine
+            yield f"Engine {name} does not cache: {engine.problem}"
     for tier in status.tiers:
         if tier.problem and tier.is_readable:
             yield f"The {tier.name} tier is out of use for writes, but still read: {tier.problem}"

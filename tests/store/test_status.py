@@ -56,6 +56,21 @@ def test_an_unsupported_cache(local):
     assert first_finding(store) == "Engine engine does not cache: its cache is in the NZ format"
 
 
+def test_an_engine_that_does_not_cache_is_named_by_its_model_and_process(local):
+    store = local()
+    store.connect(model="qwen", pid=4242).send(SwitchOff("why"))
+    assert first_finding(store) == "Engine qwen (process 4242) does not cache: why"
+
+
+def test_saves_that_are_refused_for_their_age(local):
+    store = local(max_age=60)
+    rank = store.rank()
+    rank.computed_at = store.time_ns()
+    store.advance(61)
+    rank.save(A)
+    assert first_finding(store).startswith("8 objects were not saved from an NPU's own cache")
+
+
 def test_use_and_hit_rate_are_shown_as_text_and_as_json(local):
     store = local(512)
     rank = store.rank(dense(size=1 << 17), model="qwen\x1b[2J")
