@@ -98,7 +98,7 @@ class Store:
         self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
         commit_seconds = _COMMIT_SHARE * settings.lookup_timeout
         context = LookupContext(self.memory, self.lower, clock, self.generation, commit_seconds)
-        self._curves = Curves(settings, pool.size, tiers, self.engines)
+        self._curves = Curves(settings, pool.size, tiers, self.engines, self._cutoffs)
         self._exclusivity = Exclusivity(settings, pool.size, self.engines, counts)
         self._leases = Leases(context, self._outbox, self._stats, self._exclusivity)
         self._reservations = Reservations(

@@ -1,19 +1,9 @@
-"""Estimates the hit rate that this store's traffic would have had with other sizes."""
+"""Estimates the hit rate that this store's traffic would have had with other sizes.
 
-from collections.abc import Sequence
+A sample of the chunks goes through a miniature of each size. The difference between two miniatures
+is then added to the hit rate that the engines have reported. docs/eviction.md gives the errors.
+"""
 
-from lmcache_ascend.config import StoreSettings
-from lmcache_ascend.protocol.messages import Curve, Message
-from lmcache_ascend.store.engines import Engines, Session
-from lmcache_ascend.store.tiers import Tier
+from lmcache_ascend.store.curve.curves import Curves
 
-
-class Curves:
-    def __init__(
-        self, settings: StoreSettings, pool_bytes: int, tiers: Sequence[Tier], engines: Engines
-    ) -> None: ...
-
-    def observe(self, session: Session, message: Message) -> None: ...
-
-    def status(self) -> list[Curve]:
-        return []
+__all__ = ["Curves"]

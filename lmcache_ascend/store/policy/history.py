@@ -49,8 +49,11 @@ class History:
     def __len__(self) -> int:
         return self._num_chunks
 
-    def add_request(self, keys: Sequence[bytes]) -> None:
-        """Counts a reuse of each known chunk, and makes this request the last use of all."""
+    def add_request(self, keys: Sequence[bytes], share: float = 1) -> None:
+        """Counts a reuse of each known chunk, and makes this request the last use of all.
+
+        `keys` may come from a sample, which has this share of all chunks.
+        """
         rates, parts = self._rates, self._chunks
         rates.tick()
         keys = list(dict.fromkeys(keys))  # only a faulty client repeats a key
@@ -58,7 +61,7 @@ class History:
         last_uses = [None if chunk is None else chunk.use for chunk in chunks]
         runs = [(use, len(list(run))) for use, run in groupby(last_uses)]
         num_new = sum(count for use, count in runs if use is None)
-        kind = sum(num_new > limit for limit in _NEW_CHUNKS)
+        kind = sum(num_new > share * limit for limit in _NEW_CHUNKS)
         start, use = 0, None
         for last, count in runs:
             before = chunks[start - 1] if start else None

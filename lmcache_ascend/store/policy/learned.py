@@ -113,3 +113,14 @@ class LearnedPolicy(EvictionPolicy):
     def _trim_history(self) -> None:
         beyond = min(max(HISTORY_PER_NODE * self._most_nodes, MIN_HISTORY), MAX_HISTORY)
         self._history.trim(self._most_nodes + beyond)
+
+
+class FollowerPolicy(LearnedPolicy):
+    """One of several that share a history. Its owner adds the requests to that, and trims it."""
+
+    def __init__(self, history: History, rates: ReuseRates) -> None:
+        super().__init__(0)
+        self._history, self._rates = history, rates
+
+    def _trim_history(self) -> None:
+        return
