@@ -76,7 +76,7 @@ def main(argv: Sequence[str]) -> int:
         "--only",
         nargs="+",
         choices=[*PARTS, *bench_trace.PARTS],
-        help="run these; the last two are the parts of --trace",
+        help="run these; the last three are the parts of --trace",
     )
     trace_options = bench_trace.add_options(parser)
     arguments = parser.parse_args(argv)
@@ -126,6 +126,8 @@ def _check_combination(
     for option in () if has_trace else trace_options:
         if getattr(arguments, option.dest) != option.default:
             parser.error(f"{option.option_strings[0]} needs --trace")
+    if arguments.disk and "curve" not in (arguments.only or ()):
+        parser.error("--disk needs --only curve")
 
 
 def _problem(parts: Iterable[str]) -> str | None:

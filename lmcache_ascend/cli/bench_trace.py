@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmcache_ascend.bench.traces import plot, report
-from lmcache_ascend.bench.traces.sizes import Size, Unit
+from lmcache_ascend.bench.traces.sizes import Size, Unit, sizes_for
 from lmcache_ascend.bench.traces.trace import read_trace
 from lmcache_ascend.bench.traces.workload import make_trace
 from lmcache_ascend.config import Settings
 from lmcache_ascend.config.classes import POLICIES
 
-PARTS = "replay", "sweep"
+_USUAL_PARTS = "replay", "sweep"
+PARTS = *_USUAL_PARTS, "curve"
 _OWN_WORKLOAD = object()
 _OWN_REQUESTS, _REPLAYED_REQUESTS, _QUICK_SHARE = 5000, 1000, 0.2
 
@@ -32,7 +33,13 @@ def add_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         "without a file on a made-up one",
     )
     return [
-        add("--pool", type=_pool, default=_pool("5%"), metavar="SIZE", help="in the replay (5%%)"),
+        add(
+            "--pool",
+            type=_pool,
+            default=_pool("5%"),
+            metavar="SIZE",
+            help="in the replay and the curve (5%%)",
+        ),
         add(
             "--pools",
             type=_pool,
@@ -48,11 +55,18 @@ def add_options(parser: argparse.ArgumentParser) -> list[argparse.Action]:
             metavar="SIZE",
             help="each engine's own cache; also pool or pool/N (pool/3)",
         ),
+        add("--disk", type=_pool, metavar="SIZE", help="below the pool, in the curve (none)"),
         add("--policy", type=_policy, nargs="+", help="our eviction policies (the default one)"),
         add("--requests", type=_count, metavar="N", help="replay the first N requests (1000)"),
         add("--concurrency", type=_count, default=1, metavar="N", help="in the replay (1)"),
         add("--decode", action="store_true", help="generate each request's output in the replay"),
-        add("--engines", type=_count, default=1, metavar="N", help="on one host, in the sweep (1)"),
+        add(
+            "--engines",
+            type=_count,
+            default=1,
+            metavar="N",
+            help="on one host, in the sweep and the curve (1)",
+        ),
         add("--seed", type=int, default=0, help="of the routing, and of the made-up trace (0)"),
         add("--plot", type=Path, metavar="FILE.svg", help="draw the sweep"),
     ]
@@ -64,10 +78,12 @@ class Findings:
 
     replay: report.Replay | None = None
     sweep: report.Sweep | None = None
+    curve: report.CurveCheck | None = None
 
     def describe(self) -> str:
         parts = [report.describe_replay(self.replay)] if self.replay else []
         parts += [report.describe_sweep(self.sweep)] if self.sweep else []
+        parts += [report.describe_curve(self.curve)] if self.curve else []
         return "\n\n".join(parts)
 
     @property
@@ -91,8 +107,8 @@ class TraceBench:
 
     def parts(self) -> dict[str, Callable[[], None]]:
         """In the order in which they must run."""
-        parts = dict(zip(PARTS, (self._replay, self._sweep), strict=True))
-        return {name: parts[name] for name in PARTS if name in (self._options.only or PARTS)}
+        parts = dict(zip(PARTS, (self._replay, self._sweep, self._curve), strict=True))
+        return {name: parts[name] for name in PARTS if name in (self._options.only or _USUAL_PARTS)}
 
     def _replay(self) -> None:
         from lmcache_ascend.bench.traces import measure, replay
@@ -113,6 +129,15 @@ class TraceBench:
         )
         if options.plot:
             options.plot.write_text(plot.draw(self.findings.sweep), encoding="utf-8")
+
+    def _curve(self) -> None:
+        from lmcache_ascend.bench.traces import measure
+
+        options = self._options
+        sizes = sizes_for(self._trace, options.pool, options.device, options.disk)
+        self.findings.curve = measure.curve(
+            self._trace, sizes, self._policies, options.engines, options.seed
+        )
 
 
 def _size(text: str) -> Size:

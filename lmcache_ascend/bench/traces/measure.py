@@ -11,18 +11,20 @@ from typing import NamedTuple, TypeVar
 
 from lmcache_ascend.bench.traces import belady, offloading
 from lmcache_ascend.bench.traces import replay as engines
+from lmcache_ascend.bench.traces.curve import predictions
 from lmcache_ascend.bench.traces.replay import Load, Outcome
 from lmcache_ascend.bench.traces.report import (
     BELADY,
     NO_CONNECTOR,
     Check,
+    CurveCheck,
     Point,
     Replay,
     Score,
     Summary,
     Sweep,
 )
-from lmcache_ascend.bench.traces.sizes import Size, sizes_for
+from lmcache_ascend.bench.traces.sizes import Size, Sizes, sizes_for
 from lmcache_ascend.bench.traces.sweep import hit_tokens
 from lmcache_ascend.bench.traces.trace import Trace
 
@@ -76,6 +78,17 @@ def sweep(
         scores = [Score.of(name, trace, tokens) for name, tokens in hits.items()]
         points.append(Point.of(pool.text, trace, sizes, scores))
     return Sweep(Summary.of(trace), num_engines, points)
+
+
+def curve(
+    trace: Trace, sizes: Sizes, policies: Sequence[str], num_engines: int, seed: int
+) -> CurveCheck:
+    found = [
+        _noted(prediction)
+        for policy in dict.fromkeys(policies)
+        for prediction in predictions(trace, sizes, policy, num_engines, seed)
+    ]
+    return CurveCheck.of(trace, num_engines, sizes, found)
 
 
 def _baselines() -> list[_Cache]:

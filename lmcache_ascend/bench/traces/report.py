@@ -8,6 +8,7 @@ from lmcache_ascend.bench.traces.trace import TRACE_BLOCK_TOKENS, Trace
 
 NO_CONNECTOR, BELADY = "No connector", "Belady's bound"
 TOLERANCE = 0.005  # of the prompt tokens: how far the sweep's hits may be from an engine's
+CURVE_TARGET_POINTS = 2  # how far a predicted hit rate should be from a run's, at most
 _BAR_WIDTH = 50
 
 
@@ -95,6 +96,36 @@ class Sweep:
     points: list[Point]
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """A point of a curve in `status`. Both rates are of the tokens that the devices lacked."""
+
+    policy: str
+    medium: str
+    factor: float
+    predicted_hit_rate: float
+    measured_hit_rate: float  # in a run at that size
+
+    @property
+    def error_points(self) -> float:
+        return 100 * (self.predicted_hit_rate - self.measured_hit_rate)
+
+
+@dataclass(frozen=True)
+class CurveCheck:
+    trace: Summary
+    engines: int
+    pool_tokens: int
+    device_tokens: int
+    disk_tokens: int
+    predictions: list[Prediction]
+
+    @classmethod
+    def of(cls, trace: Trace, engines: int, sizes: Sizes, found: list[Prediction]) -> "CurveCheck":
+        pool, device, disk = (blocks * TRACE_BLOCK_TOKENS for blocks in sizes)
+        return cls(Summary.of(trace), engines, pool, device, disk, found)
+
+
 def describe_replay(replay: Replay) -> str:
     point, rows = replay.point, [("", "Hit", "Tokens recomputed", "Ratio", "Model steps")]
     best = next(score for score in point.scores if score.name == replay.best_offloading)
@@ -131,10 +162,9 @@ def describe_sweep(sweep: Sweep) -> str:
     ]
     for scores in zip(*(point.scores for point in points), strict=True):
         rows.append((scores[0].name, *(f"{score.hit_rate:.1%}" for score in scores)))
-    engines = "one engine" if sweep.engines == 1 else f"{sweep.engines} engines, chosen at random"
     lines = [
         f"Sweep: {sweep.trace}",
-        f"The share of prompt tokens hit, with one request at a time on {engines}.",
+        f"The share of prompt tokens hit, with one request at a time on {_engines(sweep.engines)}.",
         *_cut_notes(points),
         "",
         _table(rows),
@@ -147,6 +177,30 @@ def describe_sweep(sweep: Sweep) -> str:
             bar = "#" * round(_BAR_WIDTH * score.hit_tokens / most)
             lines.append(f"  {score.name:{width}} |{bar} {score.hit_rate:.1%}")
     return "\n".join(lines)
+
+
+def describe_curve(check: CurveCheck) -> str:
+    disk = f", the disk {check.disk_tokens:,}" if check.disk_tokens else ""
+    lines = [
+        f"The curve: {check.trace}",
+        f"The pool holds {check.pool_tokens:,} tokens{disk} and each device "
+        f"{check.device_tokens:,}. Requests run one at a time on {_engines(check.engines)}.",
+    ]
+    if not check.predictions:
+        return "\n".join([*lines, "The store gave no curve, since the trace is too short."])
+    rows = [("Hits of what the devices lacked", "Predicted", "In a run", "Error, points")]
+    for each in check.predictions:
+        name = f"{each.policy}, {each.factor:g} times the {each.medium}"
+        rates = f"{each.predicted_hit_rate:.1%}", f"{each.measured_hit_rate:.1%}"
+        rows.append((name, *rates, f"{each.error_points:+.1f}"))
+    worst = max(abs(each.error_points) for each in check.predictions)
+    verdict = "met" if worst <= CURVE_TARGET_POINTS else "MISSED"
+    summary = f"The largest error is {worst:.1f}. The target, {CURVE_TARGET_POINTS}, is {verdict}."
+    return "\n".join([*lines, "", _table(rows), summary])
+
+
+def _engines(count: int) -> str:
+    return "one engine" if count == 1 else f"{count} engines, chosen at random"
 
 
 def _cut_notes(points: Sequence[Point]) -> list[str]:

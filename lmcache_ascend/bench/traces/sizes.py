@@ -15,6 +15,7 @@ class Sizes(NamedTuple):
 
     pool: int  # of the host, for all engines together
     device: int  # of each engine
+    disk: int = 0  # below the pool. Only our sweep models one
 
     @property
     def max_prompt_blocks(self) -> int:
@@ -52,6 +53,7 @@ class Size(NamedTuple):
         return max(_MIN_BLOCKS, int(blocks))
 
 
-def sizes_for(trace: Trace, pool: Size, device: Size) -> Sizes:
+def sizes_for(trace: Trace, pool: Size, device: Size, disk: Size | None = None) -> Sizes:
     pool_blocks = pool.blocks(trace)
-    return Sizes(pool_blocks, device.blocks(trace, pool_blocks))
+    disk_blocks = disk.blocks(trace, pool_blocks) if disk else 0
+    return Sizes(pool_blocks, device.blocks(trace, pool_blocks), disk_blocks)

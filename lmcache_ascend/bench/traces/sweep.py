@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from typing import cast
 
+from lmcache_ascend.bench.traces.disk import PLACE, ModelDisk, NoThreads
 from lmcache_ascend.bench.traces.prefix_cache import PrefixCache
 from lmcache_ascend.bench.traces.sizes import Sizes
 from lmcache_ascend.bench.traces.trace import TRACE_BLOCK_TOKENS, Trace
@@ -21,12 +22,13 @@ from lmcache_ascend.core.actions import (
     DeviceHit,
     LookupResult,
     StartLookup,
+    TokenCounts,
     TrackedRequest,
 )
 from lmcache_ascend.core.groups import Chunking, Group
-from lmcache_ascend.core.keys import Inputs, KeyChain
+from lmcache_ascend.core.keys import Inputs, KeyChain, owner_of
 from lmcache_ascend.core.tracker import Tracker
-from lmcache_ascend.core.transfers import Load, ObjectToSave, Save
+from lmcache_ascend.core.transfers import Load, ObjectToSave, Origin, Save
 from lmcache_ascend.integration.vllm.compat.types import BlockPool
 from lmcache_ascend.integration.vllm.device_cache import DeviceCache
 from lmcache_ascend.protocol.messages import (
@@ -38,8 +40,10 @@ from lmcache_ascend.protocol.messages import (
     NewObject,
     OnDevice,
     ReleaseLease,
+    Report,
     Reserve,
     Shard,
+    Status,
 )
 from lmcache_ascend.store.store import Store
 from lmcache_ascend.transfer.links import StoreId, StoreLinks
@@ -52,6 +56,7 @@ STEP_BLOCKS = 16  # what one step computes: 8,192 tokens of the trace
 _CHUNKING = Chunking.of([Group(span=2)], 2)
 _SHARD = Shard(b"sweep", (GroupShape(0, _CHUNKING.extents[0], CHUNK_BYTES),), "sweep")
 _REQUEST_ID = "request"
+_OWNER = owner_of(b"sweep", None)
 
 
 # An engine: takes a prompt's whole blocks, and returns how many of them it did not compute.
@@ -65,17 +70,25 @@ def hit_tokens(
 
     The engines share one store. Raises ValueError if `policy` names none.
     """
-    devices = [PrefixCache(sizes.device) for _ in range(engines)]
     if policy is None:
-        return route(trace, sizes, [_BareEngine(device).serve for device in devices], seed)
-    settings = Settings(eviction_policy=policy)
-    with closing(_store(settings, sizes.pool * CHUNK_BYTES)) as store:
+        serves = [_BareEngine(PrefixCache(sizes.device)).serve for _ in range(engines)]
+        return route(trace, sizes, serves, seed)
+    return run_store(trace, sizes, policy, engines, seed)[0]
+
+
+def run_store(
+    trace: Trace, sizes: Sizes, policy: str, engines: int = 1, seed: int = 0
+) -> tuple[int, Status]:
+    """Returns what `hit_tokens` does, and the store's status after the last request."""
+    devices = [PrefixCache(sizes.device) for _ in range(engines)]
+    settings = Settings(eviction_policy=policy, local_disk=PLACE if sizes.disk else None)
+    with closing(_store(settings, sizes)) as store:
         inboxes: dict[Hashable, list[Message]] = defaultdict(list)
         serves = [
             _OurEngine(f"engine {index}", device, settings, store, inboxes).serve
             for index, device in enumerate(devices)
         ]
-        return route(trace, sizes, serves, seed)
+        return route(trace, sizes, serves, seed), store.status()
 
 
 def route(trace: Trace, sizes: Sizes, engines: Sequence[Serve], seed: int) -> int:
@@ -90,8 +103,10 @@ def steps(hit_blocks: int, num_blocks: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*range(hit_blocks, end, STEP_BLOCKS), end]))
 
 
-def _store(settings: Settings, pool_bytes: int) -> Store:
-    return Store(settings, _UntouchedPool(pool_bytes), _no_time)
+def _store(settings: Settings, sizes: Sizes) -> Store:
+    tiers = [ModelDisk(sizes.disk, CHUNK_BYTES)] if sizes.disk else []
+    pool = _UntouchedPool(sizes.pool * CHUNK_BYTES)
+    return Store(settings, pool, _no_time, tiers, threads=NoThreads)
 
 
 def _no_time() -> float:
@@ -117,9 +132,11 @@ class _DirectChannel:
         self.send(hello)
 
     def send(self, message: Message) -> None:
-        answers = self._store.handle(self, message)
-        while self._store.next_deadline() == _no_time():  # a long save is done in slices
-            answers += self._store.tick()
+        store = self._store
+        answers = store.handle(self, message)
+        # A long save is done in slices, and a call of the disk ends in a tick.
+        while store.next_deadline() == _no_time() or store.lower.num_tasks:
+            answers += store.tick()
         for outgoing in answers:
             self._inboxes[outgoing.connection].append(outgoing.message)
 
@@ -152,12 +169,12 @@ class _OurEngine:
         store: Store,
         inboxes: dict[Hashable, list[Message]],
     ) -> None:
-        self._device = device
+        self._device, self._origin = device, Origin(0, _OWNER)
         self._tracker = Tracker(_CHUNKING)
         self._device_cache = DeviceCache(cast(BlockPool, device), _CHUNKING)
-        hello = Hello(name, "sweep", device_chunks=len(device.blocks))
+        hello = Hello(name, "sweep", places=(PLACE,), device_chunks=len(device.blocks))
         self._links = StoreLinks(_DirectChannel(store, inboxes, hello), StoreId("", name), 1, "")
-        self._rank = _DirectChannel(store, inboxes, Hello(name, "sweep"))
+        self._rank = _DirectChannel(store, inboxes, Hello(name, "sweep", places=(PLACE,)))
         self._rank.send(Attach(store.generation, 0, _SHARD))
         self._lookups = Lookups(
             self._links, _CHUNKING, settings, _no_time, can_defer=True, pipeline_stages=1
@@ -167,7 +184,9 @@ class _OurEngine:
     def serve(self, blocks: Sequence[int]) -> int:
         tracker, device, size = self._tracker, self._device, _CHUNKING.tokens
         tokens = [*(block for block in blocks for _ in range(size)), 0]
-        tracker.track(_REQUEST_ID, TrackedRequest(tokens, KeyChain(b"", Inputs(), size)))
+        self._origin = origin = Origin(self._origin.request + 1, _OWNER)
+        chain = KeyChain(b"", Inputs(), size)
+        tracker.track(_REQUEST_ID, TrackedRequest(tokens, chain, origin=origin))
         local = device.find_hit(blocks)
         hit = local + self._look_up(local * size) // size
         self._save_leaving(len(blocks) + 1 - local)
@@ -206,7 +225,7 @@ class _OurEngine:
 
     def _save(self, objects: list[ObjectToSave]) -> None:
         new = [NewObject(each.key, each.chunk, each.group, each.previous_key) for each in objects]
-        self._rank.send(Reserve(0, new))
+        self._rank.send(Reserve(0, new, self._origin))
         self._rank.send(Commit(0, written=True))
         self._rank.receive()  # no bytes move, so the rank has no use for the offsets
 
@@ -222,3 +241,5 @@ class _OurEngine:
                 self._rank.send(ReleaseLease(action.lease))
             elif isinstance(action, Save):
                 self._save(action.objects)
+            elif isinstance(action, TokenCounts):
+                self._links.send_to_all(Report(action.asked, dict(action.hit), dict(action.missed)))

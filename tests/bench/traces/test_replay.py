@@ -78,6 +78,7 @@ def test_the_text_flags_a_disagreement():
         ("--pool 1%", "--pool needs --trace"),
         ("--only sweep", "needs --trace"),
         ("--trace --only miss", "does not go with --trace"),
+        ("--trace --disk 10%", "needs --only curve"),
         ("--trace --pool 5GB", "not a size"),
         ("--trace --pools pool/2", "only --device"),
         ("--trace --concurrency 0", "from 1"),
