@@ -65,20 +65,18 @@ def _parser() -> argparse.ArgumentParser:
         "them. Loads that have begun still finish. With no store running, it goes to the tiers "
         "that the settings name.",
     )
-    parser.add_argument("--salt", type=_text, help="only the KV of requests with this cache_salt")
-    parser.add_argument("--model", type=_text, help="only the KV of the model served by this name")
+    parser.add_argument(
+        "--salt", type=words.not_empty, help="only the KV of requests with this cache_salt"
+    )
+    parser.add_argument(
+        "--model", type=words.not_empty, help="only the KV of the model served by this name"
+    )
     parser.add_argument(
         "--remote", action="store_true", help="from remote tiers too, which other hosts share"
     )
     parser.add_argument("--dry-run", action="store_true", help="count, and remove nothing")
     target.add_option(parser)
     return parser
-
-
-def _text(value: str) -> str:
-    if not value:  # as from a script's unset variable, which must not select everything
-        raise argparse.ArgumentTypeError("it is empty")
-    return value
 
 
 def _ask_store(settings: Settings, request: Purge, status: Status) -> bool:

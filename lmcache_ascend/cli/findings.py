@@ -20,7 +20,7 @@ REASONS: dict[str, str] = {
     MissReason.PARTIAL_CHUNK: "were past a prompt's last whole chunk",
     MissReason.NOT_TAKEN: "were found, but the engine did not take them",
     MissReason.EVICTED: "had been stored, and were evicted or cleared",
-    MissReason.EXPIRED: "had been stored, but were older than LMCACHE_ASCEND_MAX_AGE",
+    MissReason.EXPIRED: "had been stored, but were older than LMCACHE_ASCEND_MAX_AGE or a clear",
     MissReason.NO_ROOM: "found no room in the pool: it is too small for these prompts, "
     "so raise LMCACHE_MAX_LOCAL_CPU_SIZE",
     MissReason.LAYOUT_DIFFERS: "were saved by an engine whose cache layout differs: "
@@ -86,7 +86,8 @@ def findings(status: Status) -> Iterator[str]:
     if status.pins and status.pins.cut_short:
         yield (
             f"{status.pins.cut_short} pins did not fit whole: release some, or raise "
-            "LMCACHE_ASCEND_MAX_PINNED."
+            f"LMCACHE_ASCEND_MAX_PINNED{' or the quota' if status.tenant_quota else ''}. "
+            "No pin fits with LMCACHE_LOCAL_CPU off."
         )
     for name, what in _LOSSES.items():
         if name in status.counts:

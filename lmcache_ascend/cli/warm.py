@@ -74,12 +74,21 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
     add("--api-key", default=os.environ.get("VLLM_API_KEY"), help="default: VLLM_API_KEY")
-    add("--model", type=_text, help="default: the line's own, or else the server's first")
-    add("--salt", type=_text, help="the tenant's cache_salt (default: the line's own, or none)")
+    add("--model", type=words.not_empty, help="default: the line's own, or else the server's first")
+    add(
+        "--salt",
+        type=words.not_empty,
+        help="the tenant's cache_salt (default: the line's own, or none)",
+    )
     pins = parser.add_mutually_exclusive_group().add_argument
     pins("--pin", type=_pin_seconds, metavar="TIME", help="keep them in memory, such as for 12h")
     pins("--unpin", action="store_true", help="release their pins. With --pin-id, give no FILE")
-    add("--pin-id", type=_text, metavar="NAME", help="one name for the pin of all these prompts")
+    add(
+        "--pin-id",
+        type=words.not_empty,
+        metavar="NAME",
+        help="one name for the pin of all these prompts",
+    )
     add("--concurrency", type=int, default=4, metavar="N", help="requests at once (default: 4)")
     add("--timeout", type=int, default=600, metavar="SECONDS", help="for each (default: 600)")
     options = parser.parse_intermixed_args(argv)
@@ -94,12 +103,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if (key := options.api_key) and not (key.isascii() and key.isprintable()):
         parser.error("the API key must be one line of ASCII")
     return options
-
-
-def _text(raw: str) -> str:
-    if not raw:  # as from a shell variable that is not set
-        raise argparse.ArgumentTypeError("it is empty")
-    return raw
 
 
 def _pin_seconds(raw: str) -> float:

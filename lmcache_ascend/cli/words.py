@@ -1,8 +1,16 @@
-"""Figures as `status` and `clear` print them."""
+"""Text as the commands read and print it."""
 
+import argparse
 import textwrap
 
 _TIME_UNITS = ("d", 86400), ("h", 3600), ("min", 60)
+
+
+def not_empty(value: str) -> str:
+    """An option's type. A script's unset variable must not stand for everyone."""
+    if not value:
+        raise argparse.ArgumentTypeError("it is empty")
+    return value
 
 
 def size(nbytes: int) -> str:

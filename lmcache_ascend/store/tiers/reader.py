@@ -78,12 +78,12 @@ class TierReader:
         intact: list[StoredObject] = []
         failed: list[StoredObject] = []
         bit, now = source.runner.bit, self._clock()
-        expired_before = self._memory.cutoffs.expired_before
+        oldest = self._oldest_served(source, batch[0].node)
         for stored, item, result in zip(batch, items, results, strict=True):
             del self._runners[stored]
             stored.tier_bits, stored.ownerless_bits = bit, 0 if source.owner else bit
             stored.checked_at, stored.computed_at = now, item.computed_at
-            is_expired = result is ReadResult.INTACT and item.computed_at < expired_before
+            is_expired = result is ReadResult.INTACT and item.computed_at < oldest
             (intact if result is ReadResult.INTACT and not is_expired else failed).append(stored)
             if is_expired:
                 self._memory.misses.note_expired(stored.node, [stored.spec.name])
@@ -94,6 +94,15 @@ class TierReader:
         self._memory.publish(intact)
         self._counts.fetched_objects += len(intact)
         return sum(aligned(stored.allocation.size) for stored in intact)
+
+    def _oldest_served(self, source: Source, node: Node) -> int:
+        """A disk may have been down during a clear, or another store may have written to it since.
+
+        A tier that a clear leaves alone still gives hits, and so does format 1, which has no time.
+        """
+        if source.owner and source.runner.capabilities.can_clear:
+            return self._memory.cutoffs.oldest_kept(source.owner, node.model)
+        return self._memory.cutoffs.expired_before
 
 
 def _read(tier: Tier, items: list[Item]) -> list[ReadResult]:

@@ -141,3 +141,20 @@ def test_each_tier_that_could_not_be_purged_says_why(world):
     purged = rank.ask_for(Purge(owners=ALICE), Purged)
     assert [bool(tier.problem) for tier in purged.tiers] == [False, True, True, True]
     hung.is_hung = False
+
+
+def test_a_disk_that_missed_the_purge_gives_no_hit_and_takes_the_new_kv(world):
+    disk = world.tier()
+    store = world.store(disk, local_cpu=False)
+    rank = store.rank().of("alice")
+    rank.save(A)
+    store.settle()
+    disk.refusal = "no"
+    assert rank.ask_for(Purge(owners=ALICE), Purged).tiers[1].problem
+    disk.refusal = None
+    store.advance(20)
+    assert len(disk.objects) == 4 and rank.hit(A, request=-5) == (0, "expired")
+    store.advance(1)
+    rank.save(A, request=-5)
+    store.settle()
+    assert rank.load(A).tiers == ["disk"] * 4
