@@ -28,6 +28,7 @@ _SETTINGS = (
     "max_age",
     "tenant_quota",
     "max_pinned",
+    "compression",
 )
 # The variables that the remote tiers' clients read, by their prefixes.
 _VARIABLES = ("AWS_", "SSL_CERT_", "MC_", "MOONCAKE_", "LMCACHE_RESP_")

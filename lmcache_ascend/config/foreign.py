@@ -29,7 +29,7 @@ _UNSUPPORTED = {
         "distributed_url lookup_url internal_api_server_* run_script_api_enabled "
         "script_allowed_imports enable_chunk_statistics chunk_statistics_* hit_miss_ratio"
     ),
-    "KV is stored as it is, never compressed": "remote_serde",
+    "Set compression to true, which is lossless": "remote_serde",
     "Use local_disk, an LMCache adapter in l2_adapters, or a class of your own in tiers": (
         "gds_* use_gds weka_path cufile_buffer_size"
     ),

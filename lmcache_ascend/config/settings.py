@@ -61,6 +61,7 @@ class StoreSettings:
     max_age: values.Age | None = None  # seconds for which KV is served after it was computed
     tenant_quota: values.Share | None = None  # of the pool, and of each disk
     max_pinned: values.ShareOrZero = 0.25  # of the pool
+    compression: values.Flag = False  # of what is written to lower tiers
 
     @property
     def has_lower_tier(self) -> bool:

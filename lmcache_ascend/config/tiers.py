@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -37,6 +37,7 @@ class TierSpec:
     place: str  # where the tier is, with no secret. Equal places are the same tier
     description: str  # for the log, with no secret
     stripe: str | None = None  # tiers of one stripe share a copy. Any other has its own
+    wants_compression: bool = False
 
 
 def tier_specs(settings: StoreSettings) -> list[TierSpec]:
@@ -47,7 +48,8 @@ def tier_specs(settings: StoreSettings) -> list[TierSpec]:
     if settings.remote_url:
         specs.append(_remote(translate(settings.remote_url, settings.extra_config)[0], settings))
     specs += (_remote(adapter, settings) for adapter in settings.l2_adapters)
-    return specs + [_from_entry(entry, settings) for entry in settings.tiers]
+    specs += (_from_entry(entry, settings) for entry in settings.tiers)
+    return [replace(spec, wants_compression=settings.compression) for spec in specs]
 
 
 def is_described(place: str, descriptions: Sequence[str]) -> bool:

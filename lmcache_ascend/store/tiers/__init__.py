@@ -2,7 +2,7 @@
 
 base.py                  what a tier is; factory.py makes those that the settings name
 disk/, remote/           the built-in tiers
-format.py                an object's stored form
+format.py, codec.py      an object's stored form, and its compression
 lower.py                 a store's tiers together, each on the threads of its runner.py
 writer.py, backlog.py    which prefixes a tier takes, and their way out of the pool
 fetch/                   what one lookup reads

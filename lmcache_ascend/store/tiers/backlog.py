@@ -4,12 +4,16 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from lmcache_ascend.log import get_logger
 from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.objects import Node, StoredObject
 from lmcache_ascend.store.stats import Counts
+from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.base import Item, NoRoom, Tier
 from lmcache_ascend.store.tiers.items import item_of, marker_name, take_batch
 from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner
+
+logger = get_logger(__name__)
 
 _MARKER = memoryview(b"\0")
 
@@ -27,6 +31,8 @@ class Backlog:
         self._unwritten: set[StoredObject] = set()  # waiting, or being written
         self._marked: set[StoredObject] = set()  # those of them that take markers along
         self._replacing: set[StoredObject] = set()  # those whose stored copies must go first
+        if runner.tier.spec.wants_compression and not runner.capabilities.can_compress:
+            logger.warning("the %s tier cannot compress, so it gets plain objects", runner.name)
 
     def __contains__(self, stored: StoredObject) -> bool:
         return stored in self._unwritten
@@ -111,7 +117,9 @@ class Backlog:
 
 
 def _write(tier: Tier, items: list[Item], replaced: list[bytes]) -> int:
-    """Returns how many of the items were written."""
+    """Runs on the tier's thread. Returns how many of the items were written."""
+    if tier.spec.wants_compression and tier.capabilities.can_compress:
+        items = [format.compressed(item) for item in items]
     if replaced:
         with contextlib.suppress(Exception):  # without the right to delete, new objects still go
             tier.delete(replaced)

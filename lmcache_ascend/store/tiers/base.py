@@ -21,6 +21,7 @@ class Item:
     used_at: int = 0  # as in `Use`
     computed_at: int = 0  # nanoseconds since the epoch, or 0 if unknown. `unpack` sets it
     model: str = ""  # the label that `status` shows
+    plain_size: int | None = None  # only in a write whose `data` is compressed, outside the pool
 
 
 class Use(NamedTuple):
@@ -68,6 +69,7 @@ class TierCapabilities:
     batch_bytes: int = 16 << 20  # for one `read` or `write`, unless a single object is larger
     can_purge: bool = False  # it can find an owner's objects, and so has `purge`
     can_expire: bool = False  # it has `expire`
+    can_compress: bool = False  # its `read` copes with an object that is stored shorter than `data`
 
     @property
     def can_clear(self) -> bool:

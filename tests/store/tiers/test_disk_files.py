@@ -187,7 +187,7 @@ def test_a_later_release_s_compressed_file_is_a_miss_and_not_damage(tmp_path):
     disk, wanted = opened(tmp_path), item(0)
     disk.write([wanted])
     fields = format._Fields(*format._FIELDS_2.unpack_from(format.trailer(wanted)))
-    packed = format._FIELDS_2.pack(*fields._replace(codec=1, stored_size=5))
+    packed = format._FIELDS_2.pack(*fields._replace(codec=2, stored_size=5))
     Path(disk.path(wanted.name)).write_bytes(b"small" + packed + format._seal(packed))
     assert read(disk, [wanted]) == [MISSING]
 

@@ -128,7 +128,7 @@ def _read_and_check(fd: int, item: Item) -> ReadResult:
     size = status.st_size - trailer_bytes
     if not stat.S_ISREG(status.st_mode) or size < 0:
         return ReadResult.DAMAGED
-    checksum = _read_into(fd, item.data) if size == len(item.data) else None
+    checksum = _read_into(fd, item.data[:size]) if size <= len(item.data) else None
     return format.check(item, size, checksum, os.pread(fd, trailer_bytes, size))
 
 

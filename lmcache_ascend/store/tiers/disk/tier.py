@@ -42,6 +42,7 @@ class DiskTier(Tier):
         batch_bytes=4 << 20,
         can_purge=True,
         can_expire=True,
+        can_compress=True,
     )
     limit_bytes: int
 
@@ -150,13 +151,21 @@ class DiskTier(Tier):
         path, size = self.path(item.name), len(item.data) + format.trailer_bytes(item.name)
         file = File(item.name, files.blocks(size), item.used_at or time.time_ns())
         status = files.lstat(path)
-        if status and stat.S_ISREG(status.st_mode) and status.st_size == size:
+        if status and stat.S_ISREG(status.st_mode) and self._holds(item, status.st_size):
             # A write that has waited in a queue must not undo a later use.
             if files.stamp(path, max(file.used_at, File.of(item.name, status).used_at)):
                 return True
         elif status and not self._remove(item.name, status):
             return True  # somebody's folder has the name, which is no reason to refuse other items
         return self._persist(lambda: self._add(item, file), file.size, file.used_at)
+
+    def _holds(self, item: Item, file_size: int) -> bool:
+        """Whether the item's file is whole. It may be in the other form, plain or compressed."""
+        stored_size = file_size - format.trailer_bytes(item.name)
+        if stored_size in (len(item.data), item.plain_size):
+            return True
+        trailer = files.read_end(self.path(item.name), format.TRAILER_2_BYTES)
+        return format.is_stored_form(item, stored_size, trailer or b"")
 
     def _persist(self, write: Callable[[], bool], size: int, used_at: int) -> bool:
         """Calls `write`, and evicts for it if the file system is full."""

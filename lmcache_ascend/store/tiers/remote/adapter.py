@@ -44,6 +44,7 @@ from lmcache_ascend.store.tiers.remote.connection import (
     require_client,
     stored_bytes,
 )
+from lmcache_ascend.store.tiers.remote.files import FilesConnection
 from lmcache_ascend.store.tiers.remote.keys import split
 
 _ARENA_BYTES = 512 << 20  # address space; only what batches have touched takes memory
@@ -152,8 +153,9 @@ class AdapterConnection(Connection):
         adapter, keys = self._adapter, self._keys([item.name for item in items])
         results: list[ReadResult | None] = [None] * len(items)
         with self._locked_in_tier(keys, stored_bytes(items[0])) as answers:
-            for run in _by_size(items, [index for index, has in enumerate(answers) if has]):
-                with self._buffers([items[index] for index in run]) as buffers:
+            sizes = {i: self._size_to_load(items[i]) for i, has in enumerate(answers) if has}
+            for size, run in _by_size(sizes).items():
+                with self._buffers(size, len(run)) as buffers:
                     with self._lock:
                         task = adapter.submit_load_task([keys[index] for index in run], buffers)
                     loaded = self._wait(
@@ -164,10 +166,16 @@ class AdapterConnection(Connection):
                             results[index] = format.unpack(_view(buffer), items[index])
         return results
 
+    def _size_to_load(self, item: Item) -> int:
+        """An adapter loads only into a buffer of the stored length, which compression shortens."""
+        witness, plain = self._witness, stored_bytes(item)
+        length = witness.length(item.name) if isinstance(witness, FilesConnection) else None
+        return min(length or plain, plain)
+
     def _store(self, items: Sequence[Item]) -> bool:
-        for run in _by_size(items, range(len(items))):
+        for size, run in _by_size(dict(enumerate(map(stored_bytes, items)))).items():
             batch = [items[index] for index in run]
-            with self._buffers(batch) as buffers:
+            with self._buffers(size, len(batch)) as buffers:
                 for item, view in zip(batch, map(_view, buffers), strict=True):
                     format.copy(item.data, view)
                     view[len(item.data) :] = format.trailer(item)
@@ -198,9 +206,9 @@ class AdapterConnection(Connection):
                 adapter.submit_unlock([key for key, has in zip(keys, answers, strict=True) if has])
 
     @contextlib.contextmanager
-    def _buffers(self, items: Sequence[Item]) -> Iterator[list[Any]]:
+    def _buffers(self, size: int, count: int) -> Iterator[list[Any]]:
         arenas, buffers = [self._arena], []
-        for size in map(stored_bytes, items):
+        for _ in range(count):
             with self._lock:
                 buffer = self._arena.allocate(size)
             if buffer is None:
@@ -263,12 +271,12 @@ def _prepare_valkey(config: Any) -> None:
     ValkeyWorkerPool(config.startup_nodes, num_workers=1, **options).close()
 
 
-def _by_size(items: Sequence[Item], indices: Sequence[int]) -> list[list[int]]:
-    """Some adapters take the first size in a task for all."""
+def _by_size(sizes: dict[int, int]) -> dict[int, list[int]]:
+    """The indices that have each size. Some adapters take the first size in a task for all."""
     runs: dict[int, list[int]] = {}
-    for index in indices:
-        runs.setdefault(stored_bytes(items[index]), []).append(index)
-    return list(runs.values())
+    for index, size in sizes.items():
+        runs.setdefault(size, []).append(index)
+    return runs
 
 
 def _view(buffer: Any) -> memoryview:

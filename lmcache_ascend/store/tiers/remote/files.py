@@ -27,10 +27,14 @@ class FilesConnection(Connection):
     def check(self) -> None:
         for folder in self._folders:
             folder.mkdir(parents=True, exist_ok=True)
-            _exists(folder / file_name(CANARY.name))
+            _length(folder / file_name(CANARY.name))
 
     def has(self, names: Sequence[bytes]) -> list[bool]:
-        return [_exists(self._path(name)) for name in names]
+        return [self.length(name) is not None for name in names]
+
+    def length(self, name: bytes) -> int | None:
+        """Of the stored object, with its trailer. None if it is not there."""
+        return _length(self._path(name))
 
     def get(self, items: Sequence[Item]) -> list[ReadResult]:
         return [_read(self._path(item.name), item) for item in items]
@@ -64,13 +68,12 @@ class FilesConnection(Connection):
         )
 
 
-def _exists(path: Path) -> bool:
-    """Unlike `Path.exists`, raises for every error but the file's absence."""
+def _length(path: Path) -> int | None:
+    """Raises for every error but the file's absence."""
     try:
-        path.stat()
+        return path.stat().st_size
     except FileNotFoundError:
-        return False
-    return True
+        return None
 
 
 def _read(path: Path, item: Item) -> ReadResult:
@@ -80,7 +83,8 @@ def _read(path: Path, item: Item) -> ReadResult:
         return ReadResult.MISSING
     with file:
         size = max(0, os.fstat(file.fileno()).st_size - format.trailer_bytes(item.name))
-        is_filled = size == len(item.data) and file.readinto(item.data) == size
-        checksum = xxhash.xxh3_64_intdigest(item.data) if is_filled else None
+        into = item.data[:size]
+        is_read = size == len(into) and file.readinto(into) == size
+        checksum = xxhash.xxh3_64_intdigest(into) if is_read else None
         file.seek(size)
         return format.check(item, size, checksum, file.read())

@@ -220,7 +220,7 @@ class _Download(_Body):
     def judge(self) -> ReadResult:
         assert self._item
         size, data = self._size - len(self._tail), self._item.data
-        checksum = xxhash.xxh3_64_intdigest(data) if size == len(data) else None
+        checksum = xxhash.xxh3_64_intdigest(data[:size]) if size <= len(data) else None
         return format.check(self._item, size, checksum, self._tail)
 
 

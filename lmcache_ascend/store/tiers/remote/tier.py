@@ -23,7 +23,8 @@ from lmcache_ascend.store.tiers.base import (
 from lmcache_ascend.store.tiers.remote.connection import CANARY, Connection, require_client
 from lmcache_ascend.store.tiers.remote.files import FilesConnection
 
-_DIRECT_TYPES = ("valkey", "s3", "mooncake", "files", "fs", "fs_native")
+_FILE_ADAPTERS = ("fs", "fs_native")
+_DIRECT_TYPES = ("valkey", "s3", "mooncake", "files", *_FILE_ADAPTERS)
 
 
 class RemoteTier(Tier):
@@ -143,17 +144,24 @@ def _capabilities(server: Spec) -> TierCapabilities:
         max_writes=min(4, max_reads),
         batch_bytes=batch_bytes,
         can_purge=server.get("type") in _DIRECT_TYPES,
+        # An adapter must be told an object's length to load it, and only a file's is at hand.
+        can_compress=server.get("type") in _FILE_ADAPTERS or not _needs_adapter(server),
     )
 
 
-def _make_connection(server: Spec, seconds: float) -> Connection:
+def _needs_adapter(server: Spec) -> bool:
     """LMCache's adapter serves where there is no direct connection, or where it has work to do."""
+    kind = server.get("type")
+    return kind not in _DIRECT_TYPES or kind in _FILE_ADAPTERS or bool(server.get("eviction"))
+
+
+def _make_connection(server: Spec, seconds: float) -> Connection:
     if server.get("type") == "resp":
         raise ValueError('the resp adapter loses writes and never reconnects: use "valkey"')
     if server.get("serde"):
         raise ValueError("serde is not supported, since a hit must give back the bytes saved")
     direct = _make_direct_connection(server, seconds)
-    if direct and not (server.get("eviction") or server["type"] in ("fs", "fs_native")):
+    if direct and not _needs_adapter(server):
         return direct
     from lmcache_ascend.store.tiers.remote.adapter import AdapterConnection
 

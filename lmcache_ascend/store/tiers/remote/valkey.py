@@ -253,7 +253,7 @@ def _get_large(client: Any, key: str, size: int) -> memoryview | bytes | None:
     except glide.RequestError as error:
         if "buffer" not in str(error):
             raise
-        return client.get(key)  # the value is longer than it should be
+        return b""  # as damaged as the value, which is longer than any form of the object
     return None if length is None else buffer[: int(length)]
 
 
