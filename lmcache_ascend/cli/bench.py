@@ -38,6 +38,7 @@ PARTS = {
     "chat": "capacity",
     "disk": "disk",
     "disk_io": "disk_io",
+    "compression": "compression",
     "tiers": "tiers",
     "valkey": "valkey",
     "store_scale": "store_scale",
