@@ -13,6 +13,7 @@ from lmcache_ascend.store.tiers import Owners, codec, format
 from lmcache_ascend.store.tiers.disk import DiskTier, files
 from tests.store import peers, plugins
 from tests.store.peers import PAGE, dense, hybrid, prompt
+from tests.store.test_plugins import manuals_modules as manuals_modules
 from tests.store.tiers import compressible
 from tests.store.tiers.compressible import kv, stored
 from tests.store.tiers.remote.objects import DAMAGED, INTACT, MIB, OWNER, damaged, read
@@ -119,6 +120,26 @@ def test_a_tier_that_does_not_say_it_can_compress_gets_plain_objects(local, monk
     writer.settle()
     assert reader.rank().hit(A) == (8, None)
     assert sum("cannot compress" in line for line in log) == 2
+
+
+@pytest.mark.slow
+def test_the_manual_s_tier_compresses_in_a_store_that_an_engine_has_restarted(
+    manuals_modules, private_store, join, tmp_path
+):
+    tiers = ({"type": "my_tier.Folder", "path": str(tmp_path / "kv")},)
+    settings = private_store.settings(tiers=tiers, tier_timeout=60.0)
+    first = join(dataclasses.replace(settings, compression=True))
+    second = join(settings, engine="did not ask for it")
+    first.close()
+    for keys in A, B:
+        private_store.kill()  # the second engine starts it again, from the recipe
+        second.rejoin()
+        second.attach(dense(size=SIZE)).save(keys)
+        second.usage()
+        private_store.wait_until_idle()
+    assert second.load(A).tiers == ["disk"] * 8
+    sizes = [file.stat().st_size for file in (tmp_path / "kv").iterdir()]
+    assert (len(sizes), max(sizes) < SIZE / 1.4) == (16, True)
 
 
 def test_a_tier_s_speed_is_that_of_the_kv_which_it_delivers(world):
