@@ -34,8 +34,9 @@ struct Plane {
     uint64_t rowBytes;
     uint64_t rowStride;
     uint64_t rowsPerBlock;
+    uint64_t blockStride;
 };
-constexpr uint64_t kPlaneWords = 5;
+constexpr uint64_t kPlaneWords = 6;
 
 __aicore__ inline uint64_t Least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
@@ -90,6 +91,7 @@ private:
         plane.rowBytes = table_.GetValue(word + 2);
         plane.rowStride = table_.GetValue(word + 3);
         plane.rowsPerBlock = table_.GetValue(word + 4);
+        plane.blockStride = table_.GetValue(word + 5);
         return plane;
     }
 
@@ -120,8 +122,8 @@ private:
             const Plane plane = ReadPlane(planesWord + index * kPlaneWords);
             const uint64_t planeBytes = plane.rowsPerBlock * plane.rowBytes;
             const uint64_t step = Least(bytes, plane.offset + planeBytes - offset);
-            const uint64_t firstRow = table_.GetValue(idWord) * plane.rowsPerBlock;
-            CopyRows(plane, firstRow, offset - plane.offset, packed, step);
+            const uint64_t block = plane.base + table_.GetValue(idWord) * plane.blockStride;
+            CopyRows(plane, block, offset - plane.offset, packed, step);
             packed += step;
             offset += step;
             bytes -= step;
@@ -133,11 +135,11 @@ private:
         }
     }
 
-    // Copies `bytes` of a plane's rows, from `skip` bytes past the start of `row`.
-    __aicore__ inline void CopyRows(const Plane& plane, uint64_t row, uint64_t skip,
+    // Copies `bytes` of a plane's rows, from `skip` bytes into the block at address `block`.
+    __aicore__ inline void CopyRows(const Plane& plane, uint64_t block, uint64_t skip,
                                     uint64_t packed, uint64_t bytes) {
         const uint64_t gap = plane.rowStride - plane.rowBytes;
-        row += skip / plane.rowBytes;
+        uint64_t row = skip / plane.rowBytes;
         uint64_t column = skip % plane.rowBytes;
         while (bytes > 0) {
             const uint64_t width = Least(Least(plane.rowBytes - column, bytes), kTileBytes);
@@ -145,7 +147,7 @@ private:
             if (width == plane.rowBytes && gap <= kMaxGap) {  // short rows share one strided copy
                 rows = Least(bytes / width, kTileBytes / RoundUp(width, kUbAlignment));
             }
-            CopyTile(plane.base + row * plane.rowStride + column, packed,
+            CopyTile(block + row * plane.rowStride + column, packed,
                      static_cast<uint16_t>(rows), static_cast<uint32_t>(width),
                      static_cast<uint32_t>(rows > 1 ? gap : 0));
             packed += rows * width;

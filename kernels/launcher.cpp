@@ -9,7 +9,7 @@ extern "C" {
 
 // Raised with every change to the table's layout or the call below, so that a library left by
 // another release is refused.
-uint32_t lmcache_ascend_abi() { return 1; }
+uint32_t lmcache_ascend_abi() { return 2; }
 
 // Queues the upload of a table from pinned memory, then the kernel that reads it. `hostTable` must
 // stay as it is until the stream has passed this point. Returns an ACL status.

@@ -24,7 +24,8 @@ REASONS: dict[str, str] = {
     MissReason.NO_ROOM: "found no room in the pool: it is too small for these prompts, "
     "so raise LMCACHE_MAX_LOCAL_CPU_SIZE",
     MissReason.LAYOUT_DIFFERS: "were saved by an engine whose cache layout differs: "
-    "engines share only with equal block size, cache dtype and (except for MLA) parallel sizes",
+    "engines share only with equal block size, cache dtype and parallel sizes; "
+    "MLA needs no equal TP size, nor does a dense model with reuse_across_tp on every engine",
     MissReason.NO_RESUME_POINT: "were stored without the window or recurrent state "
     "that the model needs to resume there",
     MissReason.DEADLINE: "did not arrive in time: a tier or a prefill engine is slow, "

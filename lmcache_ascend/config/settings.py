@@ -39,6 +39,7 @@ class EngineSettings:
     copier: values.CopierName = "auto"
     weights_id: values.Text | None = None
     strict: values.Flag = False  # a bug of ours raises, where it would switch caching off
+    reuse_across_tp: values.Flag = False  # store each KV head apart
 
 
 @dataclass(frozen=True, repr=False)

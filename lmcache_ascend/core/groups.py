@@ -2,9 +2,11 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+_GROUPS_PER_HEAD = 1 << 16
 
 
 class Retention(enum.Enum):
@@ -28,6 +30,22 @@ class Group:
         if self.retention is Retention.WINDOW:
             return max(1, math.ceil((self.window - 1) / self.span))
         return {Retention.ALL: None, Retention.SNAPSHOT: 1, Retention.NONE: 0}[self.retention]
+
+
+def head_group(group: int, head: int) -> int:
+    """The number under which one KV head of vLLM's group is stored, as a group of its own.
+
+    `head` counts the whole model's heads. The number is part of the stored format.
+    """
+    return group + (head + 1) * _GROUPS_PER_HEAD
+
+
+def by_engine_group(stored_groups: Iterable[int]) -> dict[int, list[int]]:
+    """For each of vLLM's groups, those that it is stored as: itself, or its heads."""
+    found: dict[int, list[int]] = {}
+    for stored in stored_groups:
+        found.setdefault(stored % _GROUPS_PER_HEAD, []).append(stored)
+    return found
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class NpuConnector:
         """
         self._groups = dict(groups)
         self._num_blocks = {
-            name: min((len(p.tensor) // p.rows_per_block for p in group.planes), default=0)
+            name: min((plane.num_blocks for plane in group.planes), default=0)
             for name, group in groups.items()
         }
         self._device = _device_of(groups)

@@ -22,9 +22,9 @@ from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Work
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
 
-_ABI = 1  # as in kernels/launcher.cpp
+_ABI = 2  # as in kernels/launcher.cpp
 _RANGE_WORDS = 6  # as in kernels/copy_planes.cpp
-_PLANE_WORDS = 5
+_PLANE_WORDS = 6
 _WORD_BYTES = 8
 _TABLE_ALIGNMENT = 64
 _INITIAL_PAGES = 2
@@ -130,7 +130,7 @@ class KernelCopier:
             if stride == width:  # adjacent rows are one long row
                 rows, width, stride = 1, rows * width, rows * width
             if width:
-                words.fromlist([offset, plane.base, width, stride, rows])
+                words.fromlist([offset, plane.base, width, stride, rows, plane.block_stride])
             offset += rows * width
         return words
 

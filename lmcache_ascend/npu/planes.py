@@ -23,7 +23,7 @@ class UnsupportedLayout(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Plane:
-    """Block b is `rows_per_block` rows, starting at `base + b * rows_per_block * row_stride`."""
+    """Block b is `rows_per_block` rows, starting at `base + b * block_stride`."""
 
     tensor: torch.Tensor  # rows along its first axis, each of them dense
     rows_per_block: int = 1
@@ -39,6 +39,34 @@ class Plane:
     @property
     def row_stride(self) -> int:
         return int(self.tensor.stride(0) * self.tensor.element_size())
+
+    @property
+    def block_stride(self) -> int:
+        return self.rows_per_block * self.row_stride
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.tensor) // self.rows_per_block
+
+
+class SpacedPlane(Plane):
+    """A plane with other bytes between its blocks. Its tensor is [blocks, rows, a dense row]."""
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.tensor.shape[2] * self.tensor.element_size())
+
+    @property
+    def row_stride(self) -> int:
+        return int(self.tensor.stride(1) * self.tensor.element_size())
+
+    @property
+    def block_stride(self) -> int:
+        return int(self.tensor.stride(0) * self.tensor.element_size())
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.tensor)
 
 
 @dataclass(frozen=True, eq=False)

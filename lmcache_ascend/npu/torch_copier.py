@@ -28,6 +28,7 @@ class _UnitShape(NamedTuple):
     rows_per_block: int
     row_width: int
     row_stride: int
+    block_stride: int
 
 
 class _PlaneBytes:
@@ -36,17 +37,18 @@ class _PlaneBytes:
     def __init__(self, plane: Plane, offset: int) -> None:
         self.offset = offset  # in a packed block
         self.rows, self.width, self.stride = plane.rows_per_block, plane.row_bytes, plane.row_stride
-        tensor = plane.tensor
-        extent = (len(tensor) - 1) * self.stride + self.width
+        self.block_stride, tensor = plane.block_stride, plane.tensor
+        extent = (plane.num_blocks - 1) * self.block_stride
+        extent += (self.rows - 1) * self.stride + self.width
         self.bytes = tensor.as_strided((extent // tensor.element_size(),), (1,)).view(torch.uint8)
         if self.stride == self.width:  # adjacent rows are one long row
             self.width = self.stride = self.rows * self.width
             self.rows = 1
-            self.bytes = self.bytes[: extent - extent % self.width]
         self.block_bytes = self.rows * self.width
 
-        unit = math.gcd(self.width, self.stride)
-        self.shape = _UnitShape(self.rows, self.width // unit, self.stride // unit)
+        lengths = self.width, self.stride, self.block_stride
+        unit = math.gcd(*lengths)
+        self.shape = _UnitShape(self.rows, *(length // unit for length in lengths))
         self.units: torch.Tensor | None = None
         aligned = not any(n % _WORD for n in (unit, offset, self.bytes.storage_offset()))
         if aligned and self.width // unit <= _MAX_UNITS_PER_ROW:
@@ -54,9 +56,10 @@ class _PlaneBytes:
 
     def unit_index(self, block_ids: list[int]) -> torch.Tensor:
         """The numbers of the units that make up these blocks, on the device."""
-        rows, width, stride = self.shape
-        row_ids = np.array(block_ids, dtype=np.int64)[:, None] * rows + np.arange(rows)
-        index = torch.from_numpy((row_ids[..., None] * stride + np.arange(width)).ravel())
+        rows, width, stride, block_stride = self.shape
+        within = (np.arange(rows)[:, None] * stride + np.arange(width)).ravel()
+        starts = np.array(block_ids, dtype=np.int64) * block_stride
+        index = torch.from_numpy((starts[:, None] + within).ravel())
         return index.pin_memory().to(self.bytes.device, non_blocking=True)
 
 
@@ -88,7 +91,7 @@ class TorchCopier:
 def _copy_range(
     planes: list[_PlaneBytes], blocks: BlockRange, packed: torch.Tensor, direction: Direction
 ) -> None:
-    """Copies whole blocks by index where the plane allows it, and everything else row by row."""
+    """Copies whole blocks at once where the plane allows it, and everything else block by block."""
     block_bytes, block_ids = blocks.group.block_bytes, blocks.block_ids
     # Positions in `block_ids`. Only the first and the last block can be partly in the range.
     whole = range(1 if blocks.begin else 0, (blocks.begin + blocks.nbytes) // block_bytes)
@@ -110,7 +113,7 @@ def _copy_range(
             _copy_units(plane.units, indexes[plane.shape], column, direction)
         for position in partial if indexed else range(len(block_ids)):
             at = position * block_bytes + plane.offset - blocks.begin
-            _copy_rows(plane, block_ids[position], packed, at, direction)
+            _copy_block(plane, block_ids[position], packed, at, direction)
 
 
 def _copy_units(
@@ -125,15 +128,24 @@ def _copy_units(
         column.copy_(dense.view(column.shape))
 
 
-def _copy_rows(
+def _copy_block(
     plane: _PlaneBytes, block_id: int, packed: torch.Tensor, at: int, direction: Direction
 ) -> None:
-    """Copies a block's rows, which start at `packed[at]`, as far as they lie within `packed`."""
+    """Copies a block's rows, which start at `packed[at]`, as far as they lie within `packed`.
+
+    One head's plane has a row for each token, which are too many to copy one by one.
+    """
+    is_whole = 0 <= at <= len(packed) - plane.block_bytes
+    is_aligned = (packed.storage_offset() + at) % _WORD == 0
+    if plane.units is not None and plane.rows >= _MIN_ROWS_TO_INDEX and is_whole and is_aligned:
+        words = packed[at : at + plane.block_bytes].view(torch.int32)
+        _copy_units(plane.units, plane.unit_index([block_id]), words, direction)
+        return
     for row in range(plane.rows):
         row_at = at + row * plane.width
         first, last = max(row_at, 0), min(row_at + plane.width, len(packed))
         if first < last:
-            start = (block_id * plane.rows + row) * plane.stride + first - row_at
+            start = block_id * plane.block_stride + row * plane.stride + first - row_at
             in_cache, in_staging = plane.bytes[start : start + last - first], packed[first:last]
             if direction is Direction.LOAD:
                 in_cache.copy_(in_staging, non_blocking=True)

@@ -51,7 +51,7 @@ class Message(Record, tag=True, frozen=True):
 
 
 class GroupShape(Record, frozen=True):
-    group: int  # vLLM's index
+    group: int  # vLLM's index, or a `head_group`
     extent: ObjectExtent
     block_bytes: int
 
@@ -60,7 +60,10 @@ class GroupShape(Record, frozen=True):
 
 
 class Shard(Record, frozen=True):
-    """A distinct slice of the cache. Ranks that hold identical bytes have equal shards."""
+    """A distinct slice of the cache. Ranks that hold identical bytes have equal shards.
+
+    Where each KV head is a group, ranks have one fingerprint and differ in their groups.
+    """
 
     fingerprint: Key  # of the layout and of which slice this is; part of each object's key
     groups: tuple[GroupShape, ...]

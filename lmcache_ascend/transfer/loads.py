@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lmcache_ascend.core.groups import by_engine_group
 from lmcache_ascend.core.transfers import Load
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu.connector import Copy, Event, MappedPool, NpuConnector, Transfer
@@ -53,6 +54,7 @@ class Loads:
         self._channel = channel
         self._fingerprint = shard.fingerprint
         self._block_bytes = {shape.group: shape.block_bytes for shape in shard.groups}
+        self._stored_as = by_engine_group(self._block_bytes)
         self._stats = stats
         self._clock = clock
         self._on_error = on_error
@@ -138,7 +140,7 @@ class Loads:
         return None
 
     def _copies(self, load: Load, offsets: Mapping[int, Sequence[int]]) -> list[Copy]:
-        sizes = self._block_bytes  # a pipeline stage may lack some groups
+        sizes = self._block_bytes
         return [
             Copy(
                 group,
@@ -146,7 +148,7 @@ class Loads:
                 offsets[group][each.object_index] + each.skipped_blocks * sizes[group],
             )
             for each in load.objects
-            if (group := each.group) in sizes
+            for group in self._stored_as.get(each.group, ())  # a pipeline stage may lack some
         ]
 
     def _end(self, pending: _PendingLoad, succeeded: bool) -> None:

@@ -240,7 +240,9 @@ def _combine(
     """
     offsets: dict[int, dict[bytes, dict[int, list[int]]]] = {}
     for reply in replies:
-        offsets.setdefault(reply.generation, {}).update(reply.offsets)
+        by_shard = offsets.setdefault(reply.generation, {})
+        for fingerprint, groups in reply.offsets.items():
+            by_shard.setdefault(fingerprint, {}).update(groups)
     media = shortest.tiers
     if len(replies) > 1:
         by_chunk = zip(*(reply.tiers for reply in replies), strict=False)

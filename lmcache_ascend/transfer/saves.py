@@ -9,7 +9,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from lmcache_ascend.core.errors import CachingOff
+from lmcache_ascend.core.groups import by_engine_group
 from lmcache_ascend.core.labels import DropReason
 from lmcache_ascend.core.transfers import ObjectToSave, Origin
 from lmcache_ascend.log import get_logger
@@ -66,6 +69,7 @@ class Saves:
         self._pools = pools
         self._channel = channel
         self._extents = {shape.group: shape.extent for shape in shard.groups}
+        self._stored_as = by_engine_group(self._extents)
         self._stats = stats
         self._clock = clock
         self._tickets = itertools.count()
@@ -93,8 +97,13 @@ class Saves:
 
         The copy starts once `on_reserved` and `step_is_queued` have both been called.
         """
-        share, groups = self.share, self._extents
-        mine = [each for each in objects if each.group in groups and share.owns(each.key)]
+        share, stored_as = self.share, self._stored_as
+        mine = [
+            each if group == each.group else replace(each, group=group)
+            for each in objects
+            if share.owns(each.key)
+            for group in stored_as.get(each.group, ())
+        ]
         if not mine:
             return
         if self._pools.live is None:

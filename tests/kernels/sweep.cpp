@@ -19,6 +19,7 @@ using Bytes = std::vector<uint8_t>;
 struct Plane {
     uint8_t* base;
     uint64_t width, stride, rows;
+    uint64_t blockStride = rows * stride;
 };
 
 aclrtStream stream;
@@ -44,8 +45,8 @@ template <typename Visit>
 void ForEachRow(const std::vector<Plane>& planes, const std::vector<uint64_t>& ids, Visit visit) {
     for (const uint64_t id : ids) {
         for (const Plane& plane : planes) {
-            for (uint64_t row = id * plane.rows; row < (id + 1) * plane.rows; ++row) {
-                visit(plane.base + row * plane.stride, plane.width);
+            for (uint64_t row = 0; row < plane.rows; ++row) {
+                visit(plane.base + id * plane.blockStride + row * plane.stride, plane.width);
             }
         }
     }
@@ -64,7 +65,8 @@ void Launch(const std::vector<Plane>& planes, const std::vector<uint64_t>& ids, 
                                    to - from, planes.size(), last - first});
         uint64_t offset = 0;
         for (const Plane& p : planes) {
-            table.insert(table.end(), {offset, uint64_t(p.base), p.width, p.stride, p.rows});
+            table.insert(table.end(),
+                         {offset, uint64_t(p.base), p.width, p.stride, p.rows, p.blockStride});
             offset += p.rows * p.width;
         }
         table.insert(table.end(), ids.begin() + first, ids.begin() + last);
@@ -115,6 +117,16 @@ void CheckRows(uint64_t width, uint64_t gap, uint64_t rows, uint64_t shift) {
     aclrtFree(narrow);
 }
 
+// The last of four heads, in K and V that take turns block by block.
+void CheckOneHead(uint64_t width) {
+    const uint64_t rows = 128, stride = 4 * width, half = rows * stride, blocks = 3;
+    uint8_t* cache = DeviceMemory(blocks * 2 * half);
+    uint8_t* key = cache + 3 * width;
+    Check({{key, width, stride, rows, 2 * half}, {key + half, width, stride, rows, 2 * half}},
+          {2, 0}, 0);
+    aclrtFree(cache);
+}
+
 // Only the pages that are touched take memory.
 void CheckFarOffsets() {
     const uint64_t gib = uint64_t{1} << 30, bytes = 24 * gib;
@@ -145,6 +157,7 @@ int main(int, char** arguments) {
     CheckRows(1, 2, 5000, 1);  // more rows than one copy takes
     CheckRows(33, 5, 5000, 0);
     CheckRows((5 << 20) + 3, 9, 1, 7);
+    for (const uint64_t width : {16, 160, 256, 1024}) CheckOneHead(width);
     CheckFarOffsets();
     std::printf("%d layouts\n", checked);
 }

@@ -28,4 +28,4 @@ def sweep(tmp_path_factory):
 @pytest.mark.parametrize("cores", [1, 40, 48])
 def test_rows_of_every_size_alignment_and_distance(sweep, cores):
     result = sweep(cores)
-    assert (result.returncode, result.stderr, result.stdout) == (0, "", "79 layouts\n")
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "83 layouts\n")

@@ -51,7 +51,11 @@ class WorkerStart:
             return
         self._close_worker()
         planes, shard = layout.read_caches(
-            setup.vllm_config, setup.kv_cache_config, dict(kv_caches), setup.chunking
+            setup.vllm_config,
+            setup.kv_cache_config,
+            dict(kv_caches),
+            setup.chunking,
+            setup.settings.reuse_across_tp,
         )
         self._device_bytes = layout.device_bytes(
             setup.vllm_config, setup.kv_cache_config, planes, setup.chunking

@@ -1,7 +1,8 @@
 """Describes an engine's KV cache in this package's terms: groups, planes and a shard.
 
 `groups.py` says which blocks a prefix needs, `caches.py` where their bytes are on this rank,
-`shards.py` which ranks hold the same bytes, and `ranks.py` how many ranks there are.
+`shards.py` which ranks hold the same bytes, `heads.py` how to store them for any TP size, and
+`ranks.py` how many ranks there are.
 """
 
 from lmcache_ascend.integration.vllm.compat.config import world_size

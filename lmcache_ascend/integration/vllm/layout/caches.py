@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lmcache_ascend.core.groups import Chunking
+from lmcache_ascend.core.groups import Chunking, by_engine_group
 from lmcache_ascend.integration.vllm.compat import kv_cache
-from lmcache_ascend.integration.vllm.compat.config import world_size
+from lmcache_ascend.integration.vllm.compat.config import parallelism, world_size
 from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, KVCacheSpec, VllmConfig
+from lmcache_ascend.integration.vllm.layout.heads import NotByHead, split_by_head
 from lmcache_ascend.integration.vllm.layout.ranks import ranks_on_host, worker_rank, workers_on_host
 from lmcache_ascend.integration.vllm.layout.shards import count_shards, make_shard
+from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu.planes import (
     GroupPlanes,
     Paging,
@@ -19,9 +21,11 @@ from lmcache_ascend.npu.planes import (
 )
 from lmcache_ascend.protocol.messages import Shard
 
+logger = get_logger(__name__)
+
 
 class RankCaches(NamedTuple):
-    planes: dict[int, GroupPlanes]  # by index, for the stored groups that have layers on this rank
+    planes: dict[int, GroupPlanes]  # for the groups of `shard`, which have layers on this rank
     shard: Shard
 
 
@@ -30,9 +34,12 @@ def read_caches(
     kv_cache_config: KVCacheConfig | None,
     kv_caches: Mapping[str, object],
     chunking: Chunking,
+    reuse_across_tp: bool = False,
 ) -> RankCaches:
     """Takes what `register_kv_caches` was given. Raises UnsupportedLayout or MissingField."""
     planes, shard = read_layers(vllm_config, kv_cache_config, kv_caches, chunking)
+    if reuse_across_tp and (by_head := _by_head(vllm_config, kv_cache_config, planes, chunking)):
+        return by_head
     groups = {
         index: GroupPlanes(tuple(plane for layer in layers.values() for plane in layer))
         for index, layers in planes.items()
@@ -86,14 +93,40 @@ def device_bytes(
     """
     if not planes:
         return 0
-    widest = max(planes.values(), key=lambda group: group.block_bytes)  # groups share the blocks
+    block_bytes = max(  # vLLM's groups share the blocks
+        sum(planes[group].block_bytes for group in stored_as)
+        for stored_as in by_engine_group(planes).values()
+    )
     if kv_cache_config is None:
-        specs, blocks = None, len(widest.planes[0].tensor) // widest.planes[0].rows_per_block
+        specs, blocks = None, next(iter(planes.values())).planes[0].num_blocks
     else:
         specs, blocks = _stored_specs(kv_cache_config, chunking), kv_cache_config.num_blocks
     ranks = ranks_on_host(vllm_config)
     shards = count_shards(vllm_config, range(ranks), specs)
-    return blocks * widest.block_bytes * shards * (workers_on_host(vllm_config) // ranks)
+    return blocks * block_bytes * shards * (workers_on_host(vllm_config) // ranks)
+
+
+def _by_head(
+    vllm_config: VllmConfig,
+    kv_cache_config: KVCacheConfig | None,
+    planes: Mapping[int, Mapping[str, list[Plane]]],
+    chunking: Chunking,
+) -> RankCaches | None:
+    """None if the rank must keep its own shard. The first rank of each stage logs which."""
+    rank = worker_rank(vllm_config)
+    is_first = rank % parallelism(vllm_config.parallel_config).tensor_ranks == 0
+    specs = None if kv_cache_config is None else _stored_specs(kv_cache_config, chunking)
+    try:
+        caches = RankCaches(*split_by_head(vllm_config, rank, chunking, planes, specs))
+    except NotByHead as error:
+        if is_first:
+            logger.warning(
+                "reuse_across_tp has no effect, and KV is stored as it is without it: %s.", error
+            )
+        return None
+    if is_first:
+        logger.info("KV is stored by head, for engines with reuse_across_tp at any TP size.")
+    return caches
 
 
 def _stored_specs(kv_cache_config: KVCacheConfig, chunking: Chunking) -> dict[str, KVCacheSpec]:

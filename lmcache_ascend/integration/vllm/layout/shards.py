@@ -32,11 +32,20 @@ def make_shard(
 ) -> Shard:
     """Names this rank's part of the cache. Ranks with equal fingerprints share stored objects.
 
-    `planes` are by group, then by layer. `specs` are by layer, where the release has any. All that
-    is hashed here is part of the stored format, down to the wording of `_slice_of`.
+    `planes` are by group, then by layer. `specs` are by layer, where the release has any.
     """
-    part = _slice_of(vllm_config, rank, specs)
-    flags = _byte_order_flags(vllm_config)
+    return name_shard(vllm_config, _slice_of(vllm_config, rank, specs), chunking, planes, specs)
+
+
+def name_shard(
+    vllm_config: VllmConfig,
+    part: str,
+    chunking: Chunking,
+    planes: Mapping[int, Mapping[str, list[Plane]]],
+    specs: Mapping[str, KVCacheSpec] | None,
+) -> Shard:
+    """All that is hashed here is part of the stored format, down to the wording of `part`."""
+    flags = byte_order_flags(vllm_config)
     shapes, groups = [], []
     for index, layers in planes.items():
         group, extent = chunking.groups[index], chunking.extents[index]
@@ -65,6 +74,28 @@ def count_shards(
     return len({(rank // per_stage, _slice_of(vllm_config, rank, specs)) for rank in ranks})
 
 
+def models_of(vllm_config: VllmConfig) -> list[ModelConfig]:
+    """The target, and the draft if there is one."""
+    draft = config.draft_model(vllm_config)
+    return [vllm_config.model_config, *([draft] if draft else [])]
+
+
+def is_dense(spec: KVCacheSpec) -> bool:
+    """Whether the layer caches plain K and V, which tensor ranks divide by head."""
+    return nearest_class(type(spec), _LATENT_SPECS + _DENSE_SPECS) in _DENSE_SPECS
+
+
+def kv_head_counts(model_config: ModelConfig) -> set[int]:
+    """Every number of KV heads that some layer may have, or just 0 if that is unknown.
+
+    One number is not enough, since some models give their window layers more heads.
+    """
+    if config.has_per_layer_overrides(model_config):
+        return {0}
+    others = _head_counts(model_config.hf_text_config.to_dict())
+    return {model_config.get_total_num_kv_heads(), *others}
+
+
 def _row(plane: Plane) -> list[str | int]:
     return [_dtype(plane), plane.rows_per_block, *plane.tensor.shape[1:]]
 
@@ -73,7 +104,7 @@ def _dtype(plane: Plane) -> str:
     return str(plane.tensor.dtype).removeprefix("torch.")
 
 
-def _byte_order_flags(vllm_config: VllmConfig) -> dict[str, str]:
+def byte_order_flags(vllm_config: VllmConfig) -> dict[str, str]:
     """What changes the bytes of a block, and may leave its shape and dtype as they are.
 
     vllm-ascend's release counts, since the same int8 tensors are plain in one and tiled in another.
@@ -111,9 +142,7 @@ def _tensor_slices(vllm_config: VllmConfig, specs: Mapping[str, KVCacheSpec] | N
     """Into how many parts any number of tensor ranks can split the cache, or 0 if unknown."""
     if (vllm_config.additional_config or {}).get("enable_dsa_cp"):
         return 0
-    models = [vllm_config.model_config]
-    if draft := config.draft_model(vllm_config):
-        models.append(draft)
+    models = models_of(vllm_config)
     if specs is None:
         return math.lcm(*(1 if model.use_mla else _kv_heads(model) for model in models))
     heads: dict[int, int] = {}
@@ -129,23 +158,16 @@ def _layer_slices(spec: KVCacheSpec, heads_by_head_size: Mapping[int, int]) -> i
         return 0
     if declared := kv_cache.max_tp_shards(spec):
         return int(declared)
-    kind = nearest_class(type(spec), _LATENT_SPECS + _DENSE_SPECS)
-    if kind in _LATENT_SPECS:
+    if nearest_class(type(spec), _LATENT_SPECS + _DENSE_SPECS) in _LATENT_SPECS:
         return 1
     # The spec gives only this rank's one head. The total comes from the configuration of the model,
     # target or draft, whose heads have this size.
-    return heads_by_head_size.get(kv_cache.head_size(spec), 0) if kind in _DENSE_SPECS else 0
+    return heads_by_head_size.get(kv_cache.head_size(spec), 0) if is_dense(spec) else 0
 
 
 def _kv_heads(model_config: ModelConfig) -> int:
-    """A common multiple of all layers' numbers of KV heads, or 0 if unknown.
-
-    One number is not enough, since some models give their window layers more heads.
-    """
-    if config.has_per_layer_overrides(model_config):
-        return 0
-    others = _head_counts(model_config.hf_text_config.to_dict())
-    return math.lcm(model_config.get_total_num_kv_heads(), *others)
+    """A common multiple of all layers' numbers of KV heads, or 0 if unknown."""
+    return math.lcm(*kv_head_counts(model_config))
 
 
 def _head_counts(value: object, key: str = "") -> Iterator[int]:
