@@ -19,6 +19,7 @@ class TrackedRequest:
     hit_limit: int | None = None  # a hit may cover no more tokens than this
     expected: bool = False  # a prefill engine has just computed this prompt, so wait for its save
     origin: Origin | None = None
+    is_transferred: bool = False  # another connector will load its prompt; false once it has blocks
 
 
 class StartLookup(NamedTuple):

@@ -308,7 +308,8 @@ class Tracker:
         request, lease = state.request, self._next_lease
         end_chunk = self._max_end_chunk(request)
         all_keys = request.chain.keys(request.tokens, 0, end_chunk) if end_chunk > 0 else []
-        device_keys, keys = all_keys[:first_chunk], all_keys[first_chunk:]
+        on_device = len(all_keys) if request.is_transferred else first_chunk
+        device_keys, keys = all_keys[:on_device], all_keys[on_device:]
         is_repeat = state.num_lookups > 0
         state.num_lookups += 1
         actions = self._forget_lookup(state)
@@ -343,7 +344,7 @@ class Tracker:
         counts = self._count(state, lookup, tokens)
         load = self._load(request_id, state, lookup, tables, tokens) if tokens else None
         state.ages = self._ages(state, lookup, tokens)
-        lookup.loaded_tokens = tokens
+        lookup.loaded_tokens, state.request.is_transferred = tokens, False
         if load and load.lease is not None:
             del self._leases[load.lease]
         return [*([load] if load else []), *self._cancel(lookup), counts]
@@ -402,6 +403,8 @@ class Tracker:
     def _count(self, state: _State, lookup: _Lookup, tokens: int) -> TokenCounts:
         if state.has_run:
             return TokenCounts(0, {}, {}, resumed=tokens)
+        if state.request.is_transferred:  # it was not looked up, so it neither hit nor missed
+            return TokenCounts(0, {}, {})
         request, result = state.request, lookup.result or _UNANSWERED
         hit = range(state.local_tokens, state.local_tokens + tokens)
         return self._counter.count(

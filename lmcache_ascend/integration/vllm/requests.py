@@ -47,9 +47,10 @@ class RequestReader:
             self._chain(root or b"", inputs),
             saves=setup.saves and not identity.skips_save(request),
             hit_limit=self._hit_limit(request, inputs),
-            # A consumer waits for the producer's save, unless a transfer connector brings the KV.
-            expected=setup.is_consumer and not identity.comes_from_prefill(request),
+            # With no transfer connector, a consumer gets its KV only from the producer's save.
+            expected=setup.is_consumer and not setup.has_transfer_connector,
             origin=None if root is None else self._origin(request),
+            is_transferred=setup.has_transfer_connector and identity.comes_from_prefill(request),
         )
 
     def _chain(self, root: bytes, inputs: Inputs) -> KeyChain:

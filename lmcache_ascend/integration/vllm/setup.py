@@ -124,6 +124,7 @@ class Setup:
             self.chunking.has_snapshots and releases.state_lags_last_step(vllm_config)
         )
         self.is_consumer = access.role == Role.CONSUMER
+        self.has_transfer_connector = launch.has_transfer_connector
         self.saves = not settings.force_skip_save and (
             settings.consumer_saves or not self.is_consumer
         )
