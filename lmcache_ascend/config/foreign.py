@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from lmcache_ascend.config import ascend_store
 from lmcache_ascend.config.classes import POLICIES
 from lmcache_ascend.config.secrets import MAX_QUOTED, quoted
 from lmcache_ascend.config.settings import FIELDS, SettingsError, variable
@@ -14,7 +15,8 @@ from lmcache_ascend.core.labels import Role
 
 _ENGINE = 'LMCache\'s engine has this: set "kv_connector" to "LMCacheAscendEngineConnector"'
 
-# Advice, and the keys of LMCache or the community plugin that get it. The first match counts.
+# Advice, and the keys of LMCache, the community plugin or AscendStore that get it. The first match
+# counts.
 _UNSUPPORTED = {
     "Whole chunks are loaded and saved in the background instead": "use_layerwise",
     "CacheBlend is not supported; prefixes are cached": "enable_blending blend_*",
@@ -66,6 +68,7 @@ _UNSUPPORTED = {
     "There is no such feature": (
         "ec_* enable_hidden_state_cache max_hidden_state_cpu_size hidden_state*"
     ),
+    **ascend_store.UNSUPPORTED,
 }
 # Values that ask for what happens anyway.
 _USUAL = {"remote_serde": "naive", "cache_policy": "lru", "discard_partial_chunks": "true"}
@@ -82,9 +85,8 @@ _OTHER_VARIABLES = (
 )
 # Keys that vLLM, vllm-ascend or a transfer connector reads from the same launch line.
 _OTHER_LAUNCH_KEYS = (
-    "connectors prefill decode backend use_ascend_direct transfer_mode lookup_rpc_port "
-    "mooncake_rpc_port load_async consumer_is_to_* store_threshold cpu_bytes_to_use block_size "
-    "spec_name spec_module_path root_dir shared_storage_path"
+    "connectors prefill decode use_ascend_direct transfer_mode store_threshold cpu_bytes_to_use "
+    "block_size spec_name spec_module_path root_dir shared_storage_path"
 )
 
 
@@ -132,7 +134,7 @@ def _note_on_unknown(entry: Entry) -> Iterator[str]:
     others = _OTHER_VARIABLES if is_variable else _OTHER_LAUNCH_KEYS if is_shared else ""
     if _is_among(entry.name, others):
         return
-    names = [key for keys in _UNSUPPORTED.values() for key in keys.split() if "*" not in key]
+    names = [key for keys in _UNSUPPORTED.values() for key in keys.split() if key.isidentifier()]
     names += [*FIELDS, "config_file"] if is_variable else FIELDS
     close = difflib.get_close_matches(entry.name[:MAX_QUOTED], names, 1, 0.8 if is_shared else 0.7)
     note = f"Ignoring {quoted(entry.key)} ({entry.source}): there is no such setting."
@@ -145,6 +147,8 @@ def _note_on_unknown(entry: Entry) -> Iterator[str]:
 def _asks_for_something(entry: Entry) -> bool:
     value = entry.value
     word = "yes" if value and isinstance(value, list | dict) else str(value).strip().lower()
+    if entry.name in ascend_store.USUALLY_ON:
+        return not is_true(word)
     if entry.name in _USUAL:
         return word != _USUAL[entry.name]
     return is_true(word) and word not in ("none", "null", "[]", "{}")

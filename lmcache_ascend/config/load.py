@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from lmcache_ascend.config import foreign, remote_url, sources
+from lmcache_ascend.config import ascend_store, foreign, remote_url, sources
 from lmcache_ascend.config.classes import POLICIES
 from lmcache_ascend.config.secrets import quoted
 from lmcache_ascend.config.settings import FIELDS, MAY_HOLD_SECRETS, Settings, SettingsError
@@ -31,12 +31,12 @@ def load_settings(
     given: dict[str, Any] = {}
     origins: dict[str, str] = {}
     others: dict[str, Entry] = {}
-    for entry in sources.read(extra_config or {}, os.environ if environ is None else environ):
-        if entry.name not in FIELDS or _is_anothers_policy(entry):
-            others[entry.name] = entry
-        elif not _is_blank(entry):
-            given[entry.name] = _parse(entry)
-            origins[entry.name] = entry.key if entry.source == sources.ENVIRONMENT else entry.source
+    for name, entry in _read(extra_config or {}, os.environ if environ is None else environ):
+        if name not in FIELDS or _is_anothers_policy(entry):
+            others[name] = entry
+        elif not _is_blank(name, entry):
+            given[name] = _parse(name, entry)
+            origins[name] = entry.key if entry.source == sources.ENVIRONMENT else entry.source
     foreign.refuse_prefill_decode(others)
     settings = _reconcile(Settings(**given, sources=origins, notes=foreign.notes(others)))
     try:
@@ -49,9 +49,9 @@ def load_settings(
 
 def pick_settings(names: Collection[str], extra_config: Mapping[str, Any]) -> Settings:
     """Reads only these settings, where LMCache reads the others. Raises SettingsError."""
-    entries = (entry for entry in sources.read(extra_config, os.environ) if entry.name in names)
-    given = {entry.name: entry for entry in entries if not _is_blank(entry)}
-    values: dict[str, Any] = {name: _parse(entry) for name, entry in given.items()}
+    entries = _read(extra_config, os.environ)
+    given = {name: entry for name, entry in entries if name in names and not _is_blank(name, entry)}
+    values: dict[str, Any] = {name: _parse(name, entry) for name, entry in given.items()}
     return Settings(**values, sources={name: entry.source for name, entry in given.items()})
 
 
@@ -67,6 +67,18 @@ def pick_tier_settings() -> Settings:
     return settings
 
 
+def _read(extra_config: Mapping[str, Any], environ: Mapping[str, str]) -> list[tuple[str, Entry]]:
+    """Each entry with a name that it sets, weakest first. Our keys beat AscendStore's."""
+    entries = sources.read(extra_config, environ)
+    named = [(name, entry) for entry in entries for name in ascend_store.settings_named_by(entry)]
+
+    def strength(pair: tuple[str, Entry]) -> tuple[bool, bool]:
+        name, entry = pair
+        return entry.source == sources.LAUNCH_LINE, name == entry.name
+
+    return sorted(named, key=strength)
+
+
 def _is_anothers_policy(entry: Entry) -> bool:
     """OffloadingConnector has this key too, and a launch line may still hold its "arc"."""
     if entry.name != "eviction_policy" or "ascend" in entry.key.lower():
@@ -75,16 +87,16 @@ def _is_anothers_policy(entry: Entry) -> bool:
     return bool(choice) and "." not in choice and choice not in POLICIES.built_in
 
 
-def _is_blank(entry: Entry) -> bool:
+def _is_blank(name: str, entry: Entry) -> bool:
     if entry.value is None:  # a null switches an optional setting off
-        return FIELDS[entry.name].default is not None
+        return FIELDS[name].default is not None
     return isinstance(entry.value, str) and not entry.value.strip()
 
 
-def _parse(entry: Entry) -> object:
+def _parse(name: str, entry: Entry) -> object:
     value = entry.value
-    annotation: Any = FIELDS[entry.name].type
-    if FIELDS[entry.name].default is None:
+    annotation: Any = FIELDS[name].type
+    if FIELDS[name].default is None:
         is_word = isinstance(value, str | bool | None)
         if is_word and str(value).strip().lower() in ("none", "null", "false"):
             return None
@@ -94,7 +106,7 @@ def _parse(entry: Entry) -> object:
         return TypeAdapter(annotation).validate_python(value)
     if isinstance(value, Mapping | list | tuple):
         shown = "a mapping" if isinstance(value, Mapping) else "a list"
-    elif entry.name in MAY_HOLD_SECRETS:
+    elif name in MAY_HOLD_SECRETS:
         scheme, separator, _ = str(value).partition("://")
         shown = quoted(f"{scheme}://***") if separator and scheme.isalnum() else "not valid"
     else:

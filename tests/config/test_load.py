@@ -226,6 +226,57 @@ def test_notes(launch, environ, ending):
     assert note.endswith(ending)
 
 
+@pytest.mark.parametrize(
+    ("launch", "environ", "saves"),
+    [
+        ({"consumer_is_to_put": True}, {}, True),
+        ({"save_decode_cache": True}, {}, True),
+        ({"consumer_is_to_put": "true"}, {"LMCACHE_ASCEND_CONSUMER_SAVES": "0"}, True),
+        ({"consumer_is_to_put": False}, {"LMCACHE_ASCEND_CONSUMER_SAVES": "1"}, False),
+        ({"consumer_saves": False, "save_decode_cache": True}, {}, False),
+        ({"save_decode_cache": False}, {}, False),
+        ({"save_decode_cache": False}, {"LMCACHE_ASCEND_CONSUMER_SAVES": "1"}, True),
+        ({"lmcache.save_decode_cache": True}, {}, False),
+        ({}, {"LMCACHE_SAVE_DECODE_CACHE": "1"}, False),
+    ],
+)
+def test_ascend_stores_switches_make_a_consumer_save_and_lmcaches_does_not(launch, environ, saves):
+    found = load_settings(launch, environ)
+    assert (found.consumer_saves, found.notes) == (saves, ())
+
+
+def test_a_wrong_value_is_blamed_on_ascend_stores_own_key():
+    with pytest.raises(SettingsError, match="consumer_is_to_put in kv_connector_extra_config"):
+        load_settings({"consumer_is_to_put": "perhaps"}, {})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "advice"),
+    [
+        ("backend", "memcache", "mooncakestore://"),
+        ("load_async", False, "blocking_loads"),
+        ("enable_lookup", False, "transfer connector"),
+        ("consumer_is_to_load", "false", "transfer connector"),
+        ("prefill_tp_size", 4, "reuse_across_tp"),
+        ("store_tp_size", 8, "reuse_across_tp"),
+        ("prefill_pp_layer_partition", "30,31", "pipeline stages"),
+        ("decode_dcp_size", 2, "context parallelism"),
+        ("cache_prefix", "blue", "weights_id"),
+        ("lookup_rpc_port", "1", "AscendStore"),
+        ("layerwise_prefetch_layers", 2, "AscendStore"),
+    ],
+)
+def test_ascend_stores_other_keys_get_a_line(key, value, advice):
+    found = load_settings({key: value}, {})
+    assert found == Settings()
+    assert [key in note and advice in note for note in found.notes] == [True]
+
+
+def test_ascend_stores_keys_that_ask_for_what_happens_anyway_get_none():
+    launch = {"load_async": True, "enable_lookup": 1, "consumer_is_to_load": "true"}
+    assert load_settings(launch | {"use_layerwise": False}, {}).notes == ()
+
+
 def test_keys_of_other_programs_are_left_alone():
     launch = ["prefill", "decode", "use_ascend_direct", "store_threshold", "block_size", "mine"]
     variables = ["TRACK_USAGE", "ASCEND_KERNEL_LIBRARY", "SERVICE_HOST", "STORE_PORT_6379_TCP"]

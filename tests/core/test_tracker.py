@@ -54,6 +54,19 @@ def test_a_limit_below_one_chunk_asks_no_store(hit_limit):
     assert (tracker.ask("a", 0, 0), tracker.offer("a")) == ([], 0)
 
 
+def test_a_transferred_request_is_looked_up_and_counted_only_after_a_preemption():
+    tracker = tracker_with(is_transferred=True)
+    (used,) = tracker.ask("a", 8, 0)
+    assert (type(used), len(used.keys)) == (DeviceHit, 3)
+    assert (tracker.ask("a", 0, 0), tracker.offer("a")) == ([], 0)
+    assert tracker.allocated("a", (), 0) == [TokenCounts(0, {}, {})]
+    tracker.advance([], {})
+    tracker.admitted("a", [TABLE], 29)
+    (save,) = tracker.advance([("a", 29, None)], {"a": 1})
+    assert [each.chunk for each in save.objects] == [0, 1, 2]
+    assert offer(tracker, 3) == 24
+
+
 def test_asking_again_takes_no_second_lease():
     tracker = tracker_with()
     assert offer(tracker, 3) == 24

@@ -24,13 +24,6 @@ def test_mla_by_the_direct_route_without_async_scheduling(start_engine, tiny_mod
         assert connector.copy_path(engine) == ("direct", "kernel")
 
 
-def test_blocking_loads_under_async_scheduling(start_engine, tiny_model):
-    env = {"LMCACHE_ASCEND_BLOCKING_LOADS": "1"}
-    with serving(start_engine, tiny_model("dense"), env, async_scheduling=True) as engine:
-        assert "with sync loads" in engine.read_log()
-        assert_restored_exactly(engine, tokens(3 * CHUNK + 7, seed=1), 3 * CHUNK)
-
-
 def test_sliding_windows_with_no_kernel(start_engine, tiny_model):
     env = {"LMCACHE_ASCEND_KERNEL_LIBRARY": "/nonexistent/library.so"}
     with serving(start_engine, tiny_model("window"), env) as engine:

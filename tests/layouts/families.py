@@ -166,6 +166,7 @@ class Family:
     role: str = "kv_both"
     draft: dict | None = None
     quantisation: dict | None = None  # ModelSlim's description
+    environ: dict = field(default_factory=dict)
 
     def write(self, folder):
         """Writes the configuration files, and returns the engine's arguments."""

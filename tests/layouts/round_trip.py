@@ -7,6 +7,7 @@ import time
 import torch
 
 from lmcache_ascend import linux
+from lmcache_ascend.core.groups import by_engine_group
 from lmcache_ascend.integration.lmcache.paged_cache import PagedCache
 from lmcache_ascend.npu import probe
 from lmcache_ascend.npu.connector import Copy, NpuConnector
@@ -37,11 +38,12 @@ def check_round_trip(groups, views, num_blocks, layers=None):
     after = {at: memory.clone() for at, memory in before.items()}
     ids = iter([num_blocks - 1, *random.Random(0).sample(range(1, num_blocks - 1), num_blocks - 2)])
     saves, loads, size = [], [], 0
-    for index, group in groups.items():
+    for index, stored_as in by_engine_group(groups).items():
         targets, sources = ([next(ids) for _ in range(BLOCKS_MOVED)] for _ in range(2))
-        saves.append(Copy(index, sources, size))
-        loads.append(Copy(index, targets, size))
-        size += BLOCKS_MOVED * group.block_bytes
+        for group in stored_as:
+            saves.append(Copy(group, sources, size))
+            loads.append(Copy(group, targets, size))
+            size += BLOCKS_MOVED * groups[group].block_bytes
         for tensor, rows in views[index]:
             mirror = _bytes_like(tensor, after[tensor.untyped_storage().data_ptr()])
             for source, target in zip(sources, targets, strict=True):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -121,6 +122,7 @@ def _leave_out_weights_and_operators():
 
 def allocate(family, **arguments):
     _leave_out_weights_and_operators()
+    os.environ.update(family.environ)
     config = engine_config(family, **arguments)
     try:
         EngineCore(config, Executor.get_class(config), False)

@@ -52,6 +52,7 @@ else:
     PACKED_C8 = extra(enable_sparse_sfa_c8=True, enable_sparse_li_c8=True)
 TORCHAIR = extra(torchair_graph_config={"enabled": True}, ascend_scheduler_config={"enabled": True})
 TORCHAIR |= {"enforce_eager": False}
+HEADS_FIRST = {"VLLM_KV_CACHE_LAYOUT": "HND"}
 GROUPS = {"disable_hybrid_kv_cache_manager": False}
 SNAPSHOTS = GROUPS | {"enable_prefix_caching": True}
 TINY_BLOCKS = {"block_size": 2, "enable_prefix_caching": False, "num_gpu_blocks_override": 400}
@@ -67,6 +68,7 @@ UNQUANTISED = quantised(families.DENSE_MODULES)
 
 CASES = {
     "dense": Case(Family(DENSE), "2 layers of bfloat16[128x2x128]"),
+    "dense, heads first": Case(Family(DENSE, environ=HEADS_FIRST), "[2x128x128]", since("0.35")),
     "dense, K and V apart": Case(Family(DENSE | {"head_dim": 512}), "x512]", since("0.30")),
     "dense C8": Case(Family(DENSE, {}, "kv_consumer", None, DENSE_C8), "int8[", since("0.18")),
     "dense paged int8": Case(
@@ -109,6 +111,10 @@ CASES = {
     ),
 }
 
+# With `reuse_across_tp` these are stored by head, and all others as they are without it.
+BY_HEAD = {"dense", "dense, heads first", "dense, K and V apart", "dense, torchair", "window"}
+BY_HEAD |= {"KV sharing"}
+
 
 def round_trip(family):
     from lmcache_ascend.integration.vllm import layout
@@ -138,16 +144,20 @@ def round_trip(family):
         planes = layout.read_layers(config, cache_config, caches, chunking)[0][0].values()
         layers = arrange(list(planes), chunking.boundary, config.model_config.use_mla)
     check_round_trip(groups, views, num_blocks, layers)
+    by_head = layout.read_caches(config, cache_config, caches, chunking, reuse_across_tp=True)
+    if by_head.shard != shard:
+        check_round_trip(by_head.planes, views, num_blocks)
     shards = set()
     config.parallel_config.tensor_parallel_size = 2
     for config.parallel_config.rank in range(2):
         shards.add(layout.read_caches(config, cache_config, caches, chunking)[1])
-    return shard.layout, shards == {shard}, len(shards)
+    return shard.layout, shards == {shard}, len(shards), by_head.shard != shard
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.exists])
 def test_a_family_round_trips_through_every_route_and_copier(in_child, name):
-    layout, same_at_any_size, num_shards = in_child(round_trip, CASES[name].family)
+    layout, same_at_any_size, num_shards, is_by_head = in_child(round_trip, CASES[name].family)
+    assert is_by_head == (name in BY_HEAD)
     assert CASES[name].shows in layout
     # These tensors would be the same on both of two ranks, so the specs alone must decide.
     is_latent = name.startswith(("MLA", "sparse", "compressed"))

@@ -10,7 +10,7 @@ import torch
 
 from lmcache_ascend import linux
 from lmcache_ascend.npu.connector import NpuConnector
-from lmcache_ascend.npu.planes import GroupPlanes, Plane
+from lmcache_ascend.npu.planes import GroupPlanes, Plane, SpacedPlane
 
 PAGE = mmap.PAGESIZE
 WAYS = [
@@ -30,6 +30,11 @@ class Rows(NamedTuple):
     stride: int
     per_block: int = 1
     dtype: torch.dtype = torch.uint8
+    block_gap: int = 0
+
+    @property
+    def block_stride(self):
+        return self.per_block * self.stride + self.block_gap
 
 
 def interleaved(width=1024):
@@ -54,7 +59,7 @@ class Bench:
     def __init__(self, device, layout, num_blocks, pool_bytes, route, copier, **options):
         self.layout = layout
         random = np.random.default_rng(0)
-        ends = [r.base + num_blocks * r.per_block * r.stride for g in layout.values() for r in g]
+        ends = [r.base + num_blocks * r.block_stride for g in layout.values() for r in g]
         self.cache_model = random.integers(0, 256, -(-max(ends) // 8) * 8 + 8, np.uint8)
         self.cache = torch.from_numpy(self.cache_model).to(device)
         self.groups = {
@@ -115,6 +120,10 @@ class Bench:
         size = rows.dtype.itemsize
         shape = (num_blocks * rows.per_block, rows.width // size)
         typed = self.cache.view(rows.dtype)
+        if rows.block_gap:
+            shape = (num_blocks, rows.per_block, rows.width // size)
+            strides = (rows.block_stride // size, rows.stride // size, 1)
+            return SpacedPlane(typed.as_strided(shape, strides, rows.base // size), rows.per_block)
         tensor = typed.as_strided(shape, (rows.stride // size, 1), rows.base // size)
         return Plane(tensor, rows.per_block)
 
@@ -122,7 +131,7 @@ class Bench:
         for group, block_ids, offset in copies:
             for block in block_ids:
                 for rows in self.layout[group]:
-                    for row in range(block * rows.per_block, (block + 1) * rows.per_block):
-                        start = rows.base + row * rows.stride
+                    for row in range(rows.per_block):
+                        start = rows.base + block * rows.block_stride + row * rows.stride
                         yield slice(start, start + rows.width), slice(offset, offset + rows.width)
                         offset += rows.width

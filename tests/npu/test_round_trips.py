@@ -26,9 +26,10 @@ def random_layout(rng, num_blocks):
             widths = [unit * rng.randint(1, most) for _ in range(rng.choice([1, 1, 2]))]
             stride = sum(widths) + unit * rng.choice([0, 0, 1, widths[0] // unit, 77])
             base = (end // unit + rng.randint(1, 9)) * unit
-            end = base + num_blocks * per_block * stride
+            gap = unit * rng.choice([0, 0, 1, per_block * stride // unit])
+            end = base + num_blocks * (per_block * stride + gap)
             for width in widths:
-                layout[group].append(Rows(base, width, stride, per_block, dtype))
+                layout[group].append(Rows(base, width, stride, per_block, dtype, gap))
                 base += width
     return layout
 
@@ -81,6 +82,34 @@ def test_a_block_larger_than_the_buffer(bench, route, copier):
     b = bench(route, copier, layout, num_blocks=4)
     b.check(b.save([Copy(0, [2, 0], 11)]))
     b.check(b.load([Copy(0, [1, 3], 11)]))
+
+
+def by_head(layers, num_blocks, heads=2, width=256):
+    """A group for each head of K and V that take turns, with a row for each of 128 tokens."""
+    half = 128 * heads * width
+    bases = [2 * half * num_blocks * layer + kv for layer in range(layers) for kv in (0, half)]
+    return {
+        head: [Rows(at + head * width, width, heads * width, 128, block_gap=half) for at in bases]
+        for head in range(heads)
+    }
+
+
+@pytest.mark.parametrize(("route", "copier"), WAYS)
+def test_one_head_moves_and_its_neighbour_stays(bench, route, copier):
+    sizes = {"pool_bytes": 1 << 20, "buffer_bytes": 1 << 20, "segment_bytes": 1 << 20}
+    b = bench(route, copier, by_head(1, 4), num_blocks=4, **sizes)
+    b.check(b.save([Copy(0, [3, 1], 0), Copy(1, [3, 1], 1 << 17)]))
+    b.check(b.load([Copy(1, [0, 2], 0)]))
+
+
+@pytest.mark.fake_npu
+def test_torch_copies_token_by_token_only_the_plane_that_a_segment_cuts(npu, bench):
+    sizes = {"pool_bytes": 2 << 20, "buffer_bytes": 1 << 20, "segment_bytes": 1 << 20}
+    b = bench("staged", "torch", by_head(8, 2), num_blocks=2, **sizes)
+    npu.reset_counters()
+    b.check(b.load([Copy(0, [1], (1 << 20) - 5 * PAGE)]))
+    counters = npu.counters()
+    assert counters["submissions"] + counters["operators"] < 128 * 16 / 4
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ _BLOCK_TOKENS = 128
 class Plan(base.KVConnectorMetadata):
     loads: list = field(default_factory=list)  # each a prompt and its block ids
     saves: list = field(default_factory=list)
+    request_ids: set = field(default_factory=set)  # of the loads that must be reported
 
 
 @dataclass
@@ -87,3 +88,36 @@ class UnorderedNeighbour(Neighbour):
             with torch.npu.stream(stream):
                 super().start_load_kv(forward_context, **kwargs)
             stream.synchronize()
+
+
+class Transfer(Neighbour):
+    """Loads as Mooncake's connector does: only when told to, once, and while the request waits."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._arriving, self._arrived = {}, set()
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        if not (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            return 0, False
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)[0], True
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if num_external_tokens:
+            request.kv_transfer_params["do_remote_prefill"] = False
+            block_ids = blocks.get_block_ids()[0][: num_external_tokens // _BLOCK_TOKENS]
+            self._arriving[request.request_id] = tuple(request.prompt_token_ids), block_ids
+
+    def build_connector_meta(self, scheduler_output):
+        plan = super().build_connector_meta(scheduler_output)
+        plan.loads, plan.request_ids = list(self._arriving.values()), set(self._arriving)
+        self._arriving = {}
+        return plan
+
+    def start_load_kv(self, forward_context, **kwargs):
+        super().start_load_kv(forward_context, **kwargs)
+        self._arrived |= self._get_connector_metadata().request_ids
+
+    def get_finished(self, finished_req_ids):
+        arrived, self._arrived = self._arrived, set()
+        return None, arrived

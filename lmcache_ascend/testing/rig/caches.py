@@ -28,7 +28,9 @@ class RankCaches:
     config: Any  # vLLM's KVCacheConfig
     tensors: dict[str, Any]  # by layer; a block is a whole number of each tensor's rows
     groups: Sequence[Group]
-    slices: Sequence[object]  # by group: ranks with equal values write identical bytes
+    # By group: ranks with equal values write identical bytes. A range names KV heads, which lie
+    # side by side in each token, and a head's bytes are then the same at any TP size.
+    slices: Sequence[object]
     draft_layers: frozenset[str] = frozenset()
 
 
@@ -58,10 +60,9 @@ class Caches:
         if vllm_config.speculative_config is not None and stage == stages - 1:
             drafts = [f"model.layers.{self.layers * len(self.groups)}.self_attn.attn"]
             names[0] += drafts
-        heads = 1 if model.use_mla else min(ranks, model.get_total_num_kv_heads())
+        heads = range(1) if model.use_mla else _heads(vllm_config, rank)
         slices = [
-            (rank, ranks) if g.retention is Retention.SNAPSHOT else (rank * heads // ranks, heads)
-            for g in self.groups
+            (rank, ranks) if g.retention is Retention.SNAPSHOT else heads for g in self.groups
         ]
         shapes = [_block_shapes(group, vllm_config) for group in self.groups]
         page_bytes = max(sum(map(math.prod, members)) for members in shapes) * _DTYPE.itemsize
@@ -128,6 +129,14 @@ class Caches:
         if is_latent:
             return _empty(self.num_blocks, slots, 1, width + members[1][-1])
         return _empty(2, self.num_blocks, slots, heads, width)
+
+
+def _heads(vllm_config: Any, tensor_rank: int) -> range:
+    """As vLLM's QKVParallelLinear picks its part of the weights."""
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    count = model.get_num_kv_heads(parallel)
+    replicas = max(1, parallel.tensor_parallel_size // model.get_total_num_kv_heads())
+    return range(tensor_rank // replicas * count, (tensor_rank // replicas + 1) * count)
 
 
 def _empty(*shape: int) -> torch.Tensor:

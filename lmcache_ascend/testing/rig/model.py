@@ -36,12 +36,18 @@ class WrongRead:
 class _Tensor:
     """One cache tensor. Each byte of a block stands for one of the block's tokens."""
 
-    def __init__(self, blocks: np.ndarray, layer: str, span: int, seed: int) -> None:
+    def __init__(self, blocks: np.ndarray, layer: str, span: int, seeds: Sequence[int]) -> None:
+        """Each token's bytes are in as many equal parts as there are seeds."""
         self.blocks, self.layer, self.span = blocks, layer, span
         offsets = np.arange(blocks[0].size)
         self._token_of_byte = offsets * span // offsets.size
         self._hash_byte = self._token_of_byte * 8 + offsets % 8
-        self._noise = np.random.default_rng(seed).integers(256, size=offsets.size, dtype=np.uint8)
+        size = offsets.size // len(seeds)
+        parts = [
+            np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8) for seed in seeds
+        ]
+        rows = span if len(seeds) > 1 else 1
+        self._noise = np.hstack([part.reshape(rows, -1) for part in parts]).ravel()
 
     def first_wrong(self, table: list[int], hashes: np.ndarray, start: int) -> int | None:
         """Returns the first token from `start` on whose KV does not match its hash, if any."""
@@ -84,8 +90,10 @@ class Model:
             if group.retention is Retention.NONE:
                 continue
             span = 1 if group.retention is Retention.SNAPSHOT else group.span
+            part = caches.slices[index]
+            parts = part if isinstance(part, range) else [part]
             for layer, member, blocks in _group_blocks(caches, index):
-                tensor = _Tensor(blocks, layer, span, digest(layer, member, caches.slices[index]))
+                tensor = _Tensor(blocks, layer, span, [digest(layer, member, p) for p in parts])
                 is_draft = layer in caches.draft_layers
                 (self._draft if is_draft else self._target).append((index, tensor))
 

@@ -21,7 +21,9 @@ from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, ModelCon
 _DESCRIPTION = "quant_model_description.json"
 # Matches the names of connectors that store KV, as ours does. Any other connector is assumed to
 # transfer KV from a prefill engine to a decode engine, as LayerwisePoolConnector does.
-_CACHE = re.compile("LMCache|Offload|Stor|UCM|FlexKV|HF3FS|(?<!Layerwise)Pool|HiSparse|Example|Bench")
+_CACHE = re.compile(
+    "LMCache|Offload|Stor|UCM|FlexKV|HF3FS|(?<!Layerwise)Pool|HiSparse|Example|Bench"
+)
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,8 @@ def _load(extra_config: Mapping[str, Any]) -> LMCacheEngineConfig:
     overrides = {
         entry.name: entry.value
         for entry in sources.read(extra_config, {})
-        if entry.key.startswith("lmcache.") and entry.name not in _READ_HERE
+        if entry.key.startswith("lmcache.") or entry.key == "save_decode_cache"  # AscendStore's
+        if entry.name not in _READ_HERE
     }
     config = load_engine_config_with_overrides(overrides=overrides)
     url = config.remote_config_url
