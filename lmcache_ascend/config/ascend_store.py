@@ -22,7 +22,7 @@ UNSUPPORTED = {
     "It tunes a part of AscendStore that this connector does not have": (
         "lookup_rpc_port mooncake_rpc_port use_scheduler_lookup qos_priority store_lease_ttl_ms "
         "coalesce_prefix_reads shared_pool_prefetch parallel_prefix_group_lookup register_buffer "
-        "layerwise_* h2d_stagger_us"
+        "layerwise_* h2d_stagger_us memcache_dp_init_barrier"
     ),
 }
 # These ask for what happens anyway, unless they are false.

@@ -113,7 +113,8 @@ CASES = {
 
 # With `reuse_across_tp` these are stored by head, and all others as they are without it.
 BY_HEAD = {"dense", "dense, heads first", "dense, K and V apart", "dense, torchair", "window"}
-BY_HEAD |= {"KV sharing"}
+if not since("0.30"):  # from then on, its configuration gives some layers dimensions of their own
+    BY_HEAD.add("KV sharing")
 
 
 def round_trip(family):
