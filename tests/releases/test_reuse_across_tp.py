@@ -68,7 +68,8 @@ def test_engines_with_and_without_the_option_miss_on_each_other(start, store):
 @needs("0.18", "hits on several groups")
 def test_windows_a_draft_and_pipeline_stages(start):
     options = {"caches": Caches([FULL, WINDOW]), "disable_hybrid_kv_cache_manager": False}
-    for seed, more in enumerate([{"drafts": 2}, {"pipeline_parallel_size": 2}]):
+    stages = {"pipeline_parallel_size": 2, "async_scheduling": False}
+    for seed, more in enumerate([{"drafts": 2}, stages]):
         warm(start(**sized(1, **options, **more)), prompt(1000, seed))
         assert start(**sized(2, **options, **more)).generate(prompt(1000, seed), 3).restored == HIT
 
