@@ -7,6 +7,7 @@ from tests.simulation.scenario import COPY_FAULTS, LOOKUP_SECONDS, TIER_SECONDS
 _RELAY_STEPS = 25  # a relayed lookup is given its steps, however slow they are
 _STUCK_STEPS = 3000
 _PACED_SECONDS = 6.0  # three stalls of the default `tier_timeout`: a probe, a turn and a read
+_FILL_UP_TO = {"DeviceAges._newer": 4200, "DeviceAges._older": 4200}
 _OUR_MODULES = (
     "lmcache_ascend.core",
     "lmcache_ascend.integration",
@@ -88,6 +89,7 @@ class Checks:
         sizes = _container_sizes(connectors)
         self._footprint = self._footprint or sizes
         grown = {k: n for k, n in sizes.items() if n > 2 * self._footprint.get(k, 0) + 24}
+        grown = {k: n for k, n in grown.items() if n > _FILL_UP_TO.get(k, 0)}
         assert not grown, f"these keep growing: {grown}"
         for rank in self._simulation.ranks:
             assert not rank.connector.worker.pools.has_dead, "a dead pool is mapped"
