@@ -9,10 +9,11 @@ cd "$(dirname "$0")/.."
 prefix=$PWD/.venv/servers
 packages=(valkey-server seaweedfs rdma-core)
 mooncake="mooncake-transfer-engine-non-cuda==0.3.13.post1"
+dynamo="ai-dynamo-runtime==1.6.1"  # a router's index, to test KV events with
 # It imports the environment's packages, so it has their minor version. The first release of that
 # version was built against the oldest headers, and so lacks the most.
 python=$(.venv/bin/python -c 'import sys; print("python==%d.%d.0" % sys.version_info[:2])')
-wanted="${packages[*]} $mooncake $python promtool"
+wanted="${packages[*]} $mooncake $dynamo $python promtool"
 if [[ -f $prefix/installed && $(<"$prefix/installed") == "$wanted" ]]; then
     exit
 fi
@@ -39,5 +40,6 @@ mkdir "$prefix/rdma"
 cp --dereference "$prefix"/lib/lib{ibverbs.so.1,mlx5.so.1,nl-3.so.200,nl-route-3.so.200} "$prefix/rdma"
 
 scripts/install-promtool.sh "$prefix/bin"
+.venv/bin/uv pip install --quiet --python .venv --no-deps --target "$prefix/dynamo" "$dynamo"
 
 echo "$wanted" >"$prefix/installed"

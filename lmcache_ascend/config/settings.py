@@ -38,6 +38,7 @@ class EngineSettings:
     route: values.RouteName = "auto"
     copier: values.CopierName = "auto"
     weights_id: values.Text | None = None
+    kv_events: values.Flag = True  # add ours to vLLM's, if those are on
     strict: values.Flag = False  # a bug of ours raises, where it would switch caching off
     reuse_across_tp: values.Flag = False  # store each KV head apart
 

@@ -149,6 +149,13 @@ class Tracker:
         points = result.known_chunk, *inner_points(self._max_end_chunk(state.request))
         return [point * self._chunking.tokens for point in points]
 
+    def keys(self, request_id: str) -> list[bytes]:
+        """The keys of the request's whole chunks so far."""
+        if (state := self._states.get(request_id)) is None:
+            return []
+        chain, tokens = state.request.chain, state.request.tokens
+        return chain.keys(tokens, 0, chain.num_chunks(len(tokens)))
+
     def saved_keys(self, request_id: str) -> list[bytes]:
         """The keys of the request's chunks so far, or none if it is not being saved."""
         state = self._states.get(request_id)

@@ -4,7 +4,7 @@ One object is one chunk of one group of one shard. Clients name chunks by their 
 knows each rank's shard from its `Attach`, and so which objects those are and how large.
 
     scheduler:  Lookup -> LookupReply, then CancelLease if no load follows;  OnDevice;
-                Pin, Unpin and Prefetch, for what a request asks
+                Pin, Unpin and Prefetch, for what a request asks;  Watch -> Changed, for KV events
     worker:     Attach -> Share;  Reserve -> Reserved, then Commit;  Leased, then ReleaseLease
 
 Clients choose the ids, so that they can take a request back without waiting for its answer.
@@ -95,6 +95,7 @@ class Welcome(Message, frozen=True):
     pool_fd: int = NO_FD  # filled in by the client; whoever receives this message closes it
     recipe: str | None = None  # holds secrets, so the client takes it out; see `Recipe`
     takes_hints: bool = False  # it knows `Pin`, `Unpin` and `Prefetch`, as earlier stores do not
+    takes_watches: bool = False  # it knows `Watch`
 
 
 class Lost(Message, frozen=True):
@@ -277,11 +278,38 @@ class Usage(Message, frozen=True):
     unwritten_objects: dict[str, int] = {}  # by lower tier
 
 
-class Changed(Message, frozen=True):
-    """Keys of chunks that this engine's shards have gained or lost in host memory."""
+class Watched(Record, frozen=True, gc=False):
+    key: Key
+    chunk: Index
+    is_resume_point: bool  # the resume point at the chunk's end, and not the chunk itself
+    owner: Key
+    asks_tiers: bool = False  # it has been in a lower tier, so ask them even if memory has no sign
 
+
+class Watch(Message, frozen=True):
+    """Send me `Changed` for these chunks: now, and whenever one comes or goes."""
+
+    added: list[Watched]  # some may be watched already
+    dropped: list[Watched]
+
+
+class Held(Record, frozen=True, gc=False):
+    """Where a watched chunk is whole, for all of the engine's shards on this host."""
+
+    key: bytes
+    is_resume_point: bool
+    in_memory: bool
+    in_storage: bool  # in some lower tier
+
+
+class Changed(Message, frozen=True):
+    """News for KV events. The store drops it if the client is far behind."""
+
+    # Until the first `Watch`: the keys that the engine's shards have gained or lost in memory.
     stored: list[bytes]
     evicted: list[bytes]
+    held: list[Held] = []  # from then on
+    serial: int = 0  # counts the messages with `held` from 1, so that a dropped one is noticed
 
 
 class AskStatus(Message, frozen=True):

@@ -58,6 +58,7 @@ class Expiry:
             work = sum(len(node.ready) for node in expired)
             self._memory.expire(expired)
             yield len(nodes) // 8 + 4 * work + 1
+        yield from self._memory.events.expire()
         self._is_sweeping_memory = False
 
     def _end_sweep(self, runner: TierRunner, task: Task) -> None:

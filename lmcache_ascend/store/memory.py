@@ -59,7 +59,7 @@ class MemoryTier:
         self._evictor = Evictor(policy, self.index, self._quota, self.retained)
         self._compactor = Compactor(allocator)
         self._set_aside: set[StoredObject] = set()
-        self._events, self._counts, self._clock = events, counts, clock
+        self.events, self._counts, self._clock = events, counts, clock
 
     def pin_or_add(
         self, node_id: NodeId, previous_key: bytes, model: str, owner: bytes = b""
@@ -156,8 +156,8 @@ class MemoryTier:
         self.num_objects += len(objects)
         nodes = [stored.node for stored in objects]
         self.misses.note_stored(nodes)
-        if self._events.has_subscribers:
-            self._events.note([node for node in nodes if not node.is_invalid], is_stored=True)
+        if self.events.has_subscribers:
+            self.events.note([node for node in nodes if not node.is_invalid], is_stored=True)
         if inserted:
             self.policy.on_insert(inserted)
 
@@ -300,8 +300,8 @@ class MemoryTier:
             if not evicted and node.mark is None:  # one that a device holds goes at any age
                 self.eviction_ages.add(self._clock() - node.released_at)
             self.misses.note_evicted(node)
-            if self._events.has_subscribers:
-                self._events.note((node,), is_stored=False)
+            if self.events.has_subscribers:
+                self.events.note((node,), is_stored=False)
             self._evictor.remove(node)
             for allocation in self._take_ranges(node):
                 wanted_bytes -= allocation.size + -allocation.size % ALIGN_BYTES
@@ -310,8 +310,8 @@ class MemoryTier:
         return evicted
 
     def _remove(self, node: Node) -> None:
-        if self._events.has_subscribers:
-            self._events.note((node,), is_stored=False)
+        if self.events.has_subscribers:
+            self.events.note((node,), is_stored=False)
         self._evictor.remove(node)
 
     def _remove_cleared(self, node: Node) -> list[PoolRange]:
@@ -321,7 +321,7 @@ class MemoryTier:
         if (successor := self.index.nodes.get(node.id)) is None:
             self.misses.note_evicted(node)
         else:
-            self._events.note((successor,), is_stored=True)
+            self.events.note((successor,), is_stored=True)
         return [] if node.pins else self._take_ranges(node)
 
     def _take_ranges(self, node: Node) -> list[PoolRange]:

@@ -44,6 +44,7 @@ class Purges:
         def finish() -> Steps[None]:
             self._memory.clear()
             yield from self._memory.free_cleared()
+            yield from self._memory.events.note_purged(lambda owner: True)
             self._answer(connection, status())
 
         self.waiting.add(connection)
@@ -75,6 +76,7 @@ class Purges:
         def finish(tiers: list[TierPurged]) -> Steps[None]:
             if self._lower.runners and not request.is_dry_run:
                 yield from self._purge_memory(request, owners)
+                yield from self._memory.events.note_purged(owners.includes)
             self._answer(connection, Purged(tiers, names))
 
         def start() -> Steps[None]:

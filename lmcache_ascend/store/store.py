@@ -35,6 +35,7 @@ from lmcache_ascend.protocol.messages import (
     TierStatus,
     Unpin,
     Usage,
+    Watch,
     Welcome,
 )
 from lmcache_ascend.store.allocator import Allocator, Pool
@@ -55,6 +56,7 @@ from lmcache_ascend.store.reservations import Reservations
 from lmcache_ascend.store.slices import Slices
 from lmcache_ascend.store.stats import RECENT_SECONDS, StoreStats
 from lmcache_ascend.store.tiers import Tier
+from lmcache_ascend.store.tiers.checks import TierCheck
 from lmcache_ascend.store.tiers.lower import LowerTiers
 
 _COMMIT_SHARE = 0.25  # of `lookup_timeout`: how long a lookup waits for a save that is under way
@@ -88,14 +90,18 @@ class Store:
         self._settings, self._pool = settings, pool
         self._clock, self._start_time = clock, clock()
         self._outbox, self._stats, self._slices = Outbox(), StoreStats(clock), Slices()
-        self._events, counts = KVEvents(self._outbox), self._stats.counts
         self.engines = Engines()
         self._cutoffs = Cutoffs(settings.max_age, clears or Clears(), time_ns)
+        self._events = KVEvents(self._outbox, self._cutoffs, settings.local_cpu)
+        counts = self._stats.counts
         self.memory = MemoryTier(
             settings, Allocator(pool), policy, self._cutoffs, self._events, counts, clock
         )
         timeout = settings.tier_timeout
         self.lower = LowerTiers(self.memory, tiers, counts, timeout, clock, wake, threads)
+        self._checks = [
+            TierCheck(runner, self._events, self._slices, wake) for runner in self.lower.readable
+        ]
         commit_seconds = _COMMIT_SHARE * settings.lookup_timeout
         context = LookupContext(self.memory, self.lower, clock, self.generation, commit_seconds)
         self._curves = Curves(settings, pool.size, tiers, self.engines, self._cutoffs)
@@ -139,9 +145,12 @@ class Store:
                 self.pins.remove(unpin)
             case Prefetch() as prefetch, Session() as session:
                 self._leases.prefetch(session, prefetch)
+            case Watch() as watch, Session() as session:
+                self._events.watch(session, watch, self.memory.index)
             case Attach(generation, rank, shard), Session() as session:
                 if generation == self.generation and session.engine.problem is None:
                     self._send_shares(session.engine.attach(session, rank, shard))
+                    self._slices.run(self._events.note_ranks(session.engine, self.memory.index))
                     if self.engines.num_caching > 1:
                         self.memory.unmark_all()  # one engine may want what another's device holds
             case SwitchOff(problem), Session() as session:
@@ -251,6 +260,7 @@ class Store:
             (*notes,),
             recipe=recipe,
             takes_hints=True,
+            takes_watches=True,
         )
         self._outbox.send(session, welcome)
         if session.engine.problem is not None:
@@ -299,5 +309,7 @@ class Store:
 
     def _take_outgoing(self) -> list[Outgoing]:
         if self._events.has_subscribers:
+            for check in self._checks:
+                check.pump()
             self._events.flush()
         return self._outbox.take()

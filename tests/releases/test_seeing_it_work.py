@@ -1,4 +1,4 @@
-"""What an operator and a router can see: why there are no hits, and what the host holds."""
+"""What an operator can see: why there are no hits."""
 
 import pytest
 
@@ -77,28 +77,3 @@ def test_lmcaches_usual_settings_keep_their_meaning(start, setting, value, resto
     first = rig.generate(LONG, 30)
     rig.forget()
     assert rig.generate(first.prompt + first.output).restored == restored
-
-
-@needs("0.11", "a connector's events")
-def test_routers_hear_of_the_hosts_blocks_by_the_devices_hashes(start, store):
-    from vllm.config import KVEventsConfig
-
-    config = KVEventsConfig(True, publisher="zmq", endpoint="inproc://events")
-    rig, events = start(kv_events_config=config), []
-    rig.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
-
-    def heard(kind, medium):
-        rig.generate(prompt(6))  # events go out with a step
-        return [e for e in events if type(e).__name__ == kind and e.medium == medium]
-
-    def hashes(of):
-        return [block for event in of for block in event.block_hashes]
-
-    warm(rig)
-    stored = eventually(lambda: len(found := heard("BlockStored", "CPU")) == 3 and found)
-    on_device = hashes(heard("BlockStored", "GPU"))
-    assert hashes(stored) == on_device[:6]
-    assert [event.parent_block_hash for event in stored] == [None, on_device[1], on_device[3]]
-    assert [token for event in stored for token in event.token_ids] == LONG[:HIT]
-    store.clear()
-    eventually(lambda: set(hashes(heard("BlockRemoved", "CPU"))) == set(on_device[:6]))

@@ -14,12 +14,14 @@ from lmcache_ascend.protocol.messages import (
     AskStatus,
     Attach,
     CancelLease,
+    Changed,
     Commit,
     Curve,
     CurvePoint,
     EngineStatus,
     Fetching,
     GroupShape,
+    Held,
     Hello,
     Lookup,
     LookupReply,
@@ -45,6 +47,8 @@ from lmcache_ascend.protocol.messages import (
     Traffic,
     Unpin,
     Usage,
+    Watch,
+    Watched,
     Welcome,
 )
 from tests.store.peers import dense, hybrid, prompt
@@ -68,6 +72,7 @@ def session(generation=1):
         Lookup(1, (0,), 0, KEYS, 0.5, True),
         Commit(1, True),
         OnDevice(KEYS),
+        Watch([Watched(KEYS[0], 0, False, b"", True)], [Watched(KEYS[1], 1, True, b"")]),
         Report(10, {"memory": 5}, {"evicted": 5}),
         AskStatus(),
         ReleaseLease(1),
@@ -84,7 +89,8 @@ def test_messages_survive_any_cut_of_the_stream():
 def test_within_a_protocol_version_messages_only_gain_optional_fields_at_their_end():
     added = {
         Hello: ("places", "problem", "device_chunks", "device_bytes", "pid"),
-        Welcome: ("recipe", "takes_hints"),
+        Welcome: ("recipe", "takes_hints", "takes_watches"),
+        Changed: ("held", "serial"),
         NewObject: ("computed_at",),
         Report: ("device_tokens", "resumed_tokens", "near_miss_tokens"),
         EngineStatus: ("pid",),
@@ -104,7 +110,7 @@ def test_within_a_protocol_version_messages_only_gain_optional_fields_at_their_e
     }
     # These go only to a peer that has asked for them, or inside a field that was added.
     later = (OnDevice, Fetching, Pin, Unpin, Prefetch, Purge, Purged, TierPurged)
-    later += (Traffic, PinStatus, Curve, CurvePoint)
+    later += (Traffic, PinStatus, Curve, CurvePoint, Watch, Watched, Held)
     renamed = {"NewObject": "Wanted", "extent": "cut"}  # only a message's tag is sent by name
 
     def fields(kind):

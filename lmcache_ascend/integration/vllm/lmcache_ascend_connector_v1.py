@@ -156,7 +156,7 @@ class LMCacheAscendConnectorV1Dynamic(ConnectorBase):
 
     @guarded(False)
     def has_pending_push_work(self) -> bool:
-        return self.scheduler is not None and self.scheduler.links.have_messages_to_relay
+        return self.scheduler is not None and self.scheduler.wants_step
 
     @guarded(())
     def take_events(self) -> Iterable[object]:

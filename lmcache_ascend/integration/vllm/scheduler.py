@@ -56,15 +56,15 @@ class ConnectorScheduler:
             if setup.saves
             else None,
         )
-        self.events = EventLog.if_wanted(setup)
         self.links = StoreLinks(
             setup.access.connect(
-                watch=self.events is not None, device_chunks=setup.exclusive_chunks
+                watch=setup.publishes_events, device_chunks=setup.exclusive_chunks
             ),
             setup.access.store_id,
             layout.world_size(setup.vllm_config),
             missing_ranks_hint=SPANS_HOSTS,
         )
+        self.events = EventLog(setup, self.links) if setup.publishes_events else None
         self._lookups = Lookups(
             self.links,
             setup.chunking,
@@ -89,6 +89,11 @@ class ConnectorScheduler:
     @property
     def loads_async(self) -> bool:
         return self._setup.capabilities.load is LoadMode.ASYNC
+
+    @property
+    def wants_step(self) -> bool:
+        """Whether an engine with no requests should still step."""
+        return self.links.have_messages_to_relay or bool(self.events and self.events.wants_step)
 
     @property
     def _is_off(self) -> bool:
@@ -177,6 +182,13 @@ class ConnectorScheduler:
         if not self._is_off:
             tables = blocks.get_block_ids() if external_tokens else ()
             self._carry_out(self.tracker.allocated(request_id, tables, external_tokens))
+            if self.events:
+                keys, (origin, _) = (
+                    self.tracker.keys(request_id),
+                    self.tracker.provenance(request_id),
+                )
+                loaded = range(local_tokens, local_tokens + external_tokens)
+                self.events.allocated(request, keys, origin, loaded)
 
     def plan_step(self, scheduler_output: object) -> StepPlan:
         """Ends the step, and returns what the workers must do in it."""
@@ -192,6 +204,8 @@ class ConnectorScheduler:
         if plan.reused_blocks:  # the next step may well take as many
             self._save_leaving(len(plan.reused_blocks) * self._setup.chunking.boundary)
         self._handle_news(self._lookups.poll())
+        if self.events:
+            self.events.send_watch()
         # The last step before the engine falls idle has no request, and must not keep its counts.
         self._report(at_once=not (plan.runs_model or self._requests))
         self._wait_seconds = BUSY_WAIT_SECONDS if plan.runs_model else IDLE_WAIT_SECONDS
@@ -230,6 +244,8 @@ class ConnectorScheduler:
         """Cancels every offer and tells the store. Promised loads still go to the workers."""
         self._cancel_offers()
         self.links.send_to_one(SwitchOff(problem))
+        if self.events:
+            self.events.remove_all()
 
     def close(self) -> None:
         self.links.close()
@@ -262,7 +278,7 @@ class ConnectorScheduler:
             elif isinstance(each, Lost):
                 self._cancel_offers()
                 if self.events:
-                    self.events.remove_all()
+                    self.events.store_lost()
 
     def _wait_for(self, lookup: StartLookup) -> None:
         setup = self._setup

@@ -11,7 +11,7 @@ from lmcache_ascend.core.errors import CachingOff
 from lmcache_ascend.core.groups import Chunking, Retention
 from lmcache_ascend.core.labels import Role
 from lmcache_ascend.integration.vllm import layout
-from lmcache_ascend.integration.vllm.compat import connector_api, releases
+from lmcache_ascend.integration.vllm.compat import connector_api, kv_events, releases
 from lmcache_ascend.integration.vllm.compat.config import data_parallel_index, hosts_per_engine
 from lmcache_ascend.integration.vllm.compat.releases import LoadMode
 from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, VllmConfig
@@ -131,6 +131,12 @@ class Setup:
         self.effects_on_kv = verdict.key_names(launch, self.saves)
 
     @property
+    def publishes_events(self) -> bool:
+        config = self.vllm_config.kv_events_config
+        vllm_publishes = config is not None and config.enable_kv_cache_events
+        return vllm_publishes and self.settings.kv_events and kv_events.HAS_MEDIUM
+
+    @property
     def device_chunks(self) -> int:
         """At least as many as the device's cache holds."""
         blocks = self.vllm_config.cache_config.num_gpu_blocks or 0
@@ -140,7 +146,6 @@ class Setup:
     @property
     def exclusive_chunks(self) -> int:
         """The chunks that fit on the device, or 0 if this engine cannot cache exclusively."""
-        events = self.vllm_config.kv_events_config
         if not (
             connector_api.BINDS_BLOCK_POOL
             and self.kv_cache_config is not None
@@ -148,8 +153,6 @@ class Setup:
             and self.vllm_config.cache_config.enable_prefix_caching
             # vLLM does not keep the windows and states that a second save would need.
             and [group.retention for group in self.chunking.groups] == [Retention.ALL]
-            # A router would not be told of second saves.
-            and not (events and events.enable_kv_cache_events)
         ):
             return 0
         return self.kv_cache_config.num_blocks // self.chunking.extents[0].blocks_per_chunk

@@ -7,6 +7,7 @@ lower.py                 a store's tiers together, each on the threads of its ru
 writer.py, backlog.py    which prefixes a tier takes, and their way out of the pool
 fetch/                   what one lookup reads
 purge.py                 removing one owner's objects
+checks.py                whether a tier has the chunks that routers are told of
 prefetch.py, reader.py   whose turn it is to read, and the way into the pool, timed by speed.py
 """
 

@@ -113,7 +113,11 @@ class Backlog:
         self._unwritten.difference_update(objects)
         self._marked.difference_update(objects)
         self._replacing.difference_update(objects)
-        self._memory.unpin([stored.node for stored in objects])
+        nodes = [stored.node for stored in objects]
+        if self._memory.events.has_subscribers:
+            ended = [node for node in nodes if self._unwritten.isdisjoint(node.ready.values())]
+            self._memory.events.note_written(ended, self.runner.bit)
+        self._memory.unpin(nodes)
 
 
 def _write(tier: Tier, items: list[Item], replaced: list[bytes]) -> int:

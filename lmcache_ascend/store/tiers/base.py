@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,6 +93,9 @@ class Tier(ABC):
     used_bytes: int | None = None  # these three are for `status`. None if the tier cannot tell
     limit_bytes: int | None = None
     eviction_age_seconds: float | None = None
+    # Set by a store. Call it, from any thread, with the names of objects that the tier has evicted
+    # or let expire, so that routers hear of it.
+    on_deleted: Callable[[Sequence[bytes]], None] | None = None
 
     @abstractmethod
     def has(self, names: Sequence[bytes]) -> list[bool]:

@@ -1,6 +1,7 @@
 """The scheduler's side: the tracker's lookups go to LMCache, and its transfers into the plan."""
 
 import time
+from functools import cached_property
 from typing import Any, cast
 
 from lmcache.inprocess.v1.config import LMCacheEngineConfig
@@ -167,11 +168,15 @@ class EngineScheduler:
 
     def _announce(self, save: Save) -> None:
         if self._config.enable_kv_events and kv_events.HAS_MEDIUM:
-            request, chunking = self._requests[save.request_id][0], self._setup.chunking
+            request, device = self._requests[save.request_id][0], self._device_events
             for each in save.objects:
-                start, end = each.chunk * chunking.tokens, (each.chunk + 1) * chunking.tokens
-                if event := kv_events.block_stored(request, start, end, chunking.boundary):
-                    self._events.append(event)
+                if device.chunk_hash(request, each.chunk) is not None:
+                    chunks = range(each.chunk, each.chunk + 1)
+                    self._events += device.describe(request, each.group, chunks)
+
+    @cached_property
+    def _device_events(self) -> kv_events.DeviceEvents:
+        return kv_events.DeviceEvents(self._setup.chunking)
 
 
 def _unwrapped(client: Any) -> LMCacheAsyncLookupClient:

@@ -40,7 +40,14 @@ class _Scan:
 
 
 class Space:
-    def __init__(self, layout: Layout, limit_bytes: int, tenant_quota: float | None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        limit_bytes: int,
+        tenant_quota: float | None,
+        on_deleted: Callable[[Sequence[bytes]], None],
+    ) -> None:
+        self._on_deleted = on_deleted
         self.eviction_ages = EvictionAges()
         self._layout, self._limit_bytes = layout, limit_bytes
         self._lock = threading.Lock()  # for the next four. No file is written or evicted under it
@@ -181,6 +188,7 @@ class Space:
         finally:
             with self._lock:
                 self._ledger.record(Counts(added=kept, settled=size + kept))
+            self._on_deleted([victim.name for victim in victims])
 
     def _continue_scan(self, size: int) -> None:
         """Takes one step, unless another thread is scanning."""

@@ -49,7 +49,7 @@ class DiskTier(Tier):
     def __init__(self, directory: str, limit_bytes: int, tenant_quota: float | None = None) -> None:
         self.limit_bytes = limit_bytes
         self._layout = Layout(directory)
-        self._space = Space(self._layout, limit_bytes, tenant_quota)
+        self._space = Space(self._layout, limit_bytes, tenant_quota, self._note_deleted)
         self._full_disk = FullDisk(self._layout, self._space)
         self._eviction_lock = threading.Lock()
         self._trial_bytes = files.BLOCK_BYTES
@@ -139,6 +139,10 @@ class DiskTier(Tier):
         if error.errno in files.FULL:
             return f"{cause}; free some space, or lower LMCACHE_MAX_LOCAL_DISK_SIZE"
         return f"{cause}; make LMCACHE_LOCAL_DISK a writable directory"
+
+    def _note_deleted(self, names: Sequence[bytes]) -> None:
+        if self.on_deleted:
+            self.on_deleted(names)
 
     def _trailer(self, file: File) -> bytes | None:
         return files.read_end(self.path(file.name), format.TRAILER_2_BYTES)
