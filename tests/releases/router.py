@@ -70,12 +70,9 @@ class Router:
                     blocks.pop((group, name), None)
                     continue
                 size = event.block_size
+                lists = {key: fields[key][index] for key in PER_BLOCK if fields.get(key)}
                 blocks[group, name] = fields | {
                     "parent_block_hash": hashes[index - 1] if index else event.parent_block_hash,
                     "token_ids": event.token_ids[index * size : (index + 1) * size],
-                    **{
-                        key: fields[key] and fields[key][index]
-                        for key in PER_BLOCK
-                        if key in fields
-                    },
+                    **lists,
                 }

@@ -384,10 +384,11 @@ def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
 def test_kv_events_name_vllms_hashes(start):
     rig = start(extra_config={"lmcache.enable_kv_events": True})
     calls = rig.hooks.record()
-    rig.generate(LONG)
+    rig.generate(LONG, cache_salt="a")
     events = [event for call in calls if call.hook == "take_events" for event in call.result]
     assert [token for event in events for token in event.token_ids] == LONG[:HIT]
     assert {event.medium for event in events} == {"CPU"}
+    assert getattr(events[0], "extra_keys", [("a",), None]) == [("a",), None]  # from 0.18
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,11 @@ def routed(start, store):
 
 
 def with_disk(directory):
-    return {"LMCACHE_LOCAL_DISK": str(directory), "LMCACHE_MAX_LOCAL_DISK_SIZE": "1"}
+    return {
+        "LMCACHE_LOCAL_DISK": str(directory),
+        "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
+        "LMCACHE_ASCEND_TIER_TIMEOUT": "20",
+    }
 
 
 def scheduler_of(rig):

@@ -7,6 +7,7 @@ import pytest
 from lmcache_ascend.testing.rig import DENSE, OURS, Caches, multi, prompt
 from tests.releases.helpers import each, needs
 from tests.releases.neighbour import UnorderedNeighbour
+from tests.releases.router import Router, publishing
 from tests.releases.schedulers import STOCK
 
 pytestmark = [pytest.mark.slow, needs("0.22", "the connector's view of vLLM's free blocks")]
@@ -55,6 +56,17 @@ def test_prompts_that_fit_only_in_both_caches_together_all_hit(small, scheduler,
 def test_so_they_do_with_two_shards_and_drafts(small):
     prompts = PROMPTS[:14]  # a draft layer's KV takes some of the pool
     assert hits_of_a_second_round(small(ranks=2, drafts=2), prompts) == len(prompts)
+
+
+def test_routers_hear_of_second_saves(small, private_store):
+    rig = small(**publishing())
+    router = Router(rig, private_store)
+    assert hits_of_a_second_round(rig) == len(PROMPTS)
+    router.catch_up()
+    on_device = [router.tokens("GPU", tokens) for tokens in PROMPTS]
+    pairs = zip(PROMPTS, on_device, strict=True)
+    assert min(on_device) == 0
+    assert all(router.tokens("CPU", tokens, start=start) == HIT for tokens, start in pairs)
 
 
 def test_plain_lru_repeats_the_device_and_misses_them_all(small):

@@ -84,7 +84,9 @@ class Engine:
         wanted = tuple(published[1:])
         with contextlib.suppress(AssertionError):
             wait_until(lambda: self.indexer.query(self.instance, tokens, salt) == wanted, "", 10)
-        return self.indexer.query(self.instance, tokens, salt)
+        on_device, *more = self.indexer.query(self.instance, tokens, salt)
+        # A router counts blocks, but of a chunk that the prompt shares only in part none is loaded.
+        return on_device, *(max(on_device, end - end % CHUNK) for end in more)
 
     def serve(self, tokens, salt, store):
         """What the engine really had, in the same terms."""
