@@ -381,14 +381,16 @@ def test_lmcaches_file_variables_and_launch_line_apply(start, tmp_path, log):
 
 
 @needs("0.11", "events with a medium")
-def test_kv_events_name_vllms_hashes(start):
+def test_kv_events_name_vllms_hashes(start, tiny_lora):
+    from vllm.lora.request import LoRARequest
+
     rig = start(extra_config={"lmcache.enable_kv_events": True})
     calls = rig.hooks.record()
-    rig.generate(LONG, cache_salt="a")
+    rig.generate(LONG, cache_salt="a", lora=LoRARequest("sql", 7, str(tiny_lora(1))))
     events = [event for call in calls if call.hook == "take_events" for event in call.result]
     assert [token for event in events for token in event.token_ids] == LONG[:HIT]
-    assert {event.medium for event in events} == {"CPU"}
-    assert getattr(events[0], "extra_keys", [("a",), None]) == [("a",), None]  # from 0.18
+    assert {(event.medium, event.lora_id) for event in events} == {("CPU", 7)}
+    assert not since("0.18") or events[0].extra_keys == [("sql", "a"), ("sql",)]
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ from lmcache_ascend.core.groups import Group, Retention
 from lmcache_ascend.integration.vllm import events
 from lmcache_ascend.protocol.messages import Changed
 from lmcache_ascend.testing.rig import FULL, OURS, STATE, Caches, Image, multi, ours_in, prompt
+from lmcache_ascend.testing.rig.compat import since
 from tests.integration.vllm.identity import checkpoints
 from tests.releases.helpers import HIT, LONG, eventually, needs, warm
 from tests.releases.router import Router, publishing
 
 pytestmark = [pytest.mark.slow, needs("0.11", "a connector's events")]
+newest_only = pytest.mark.skipif(not since("0.35"), reason="no release differs in this")
 
 
 @pytest.fixture
@@ -45,9 +47,12 @@ def test_a_block_is_described_as_the_device_describes_it(routed, tmp_path):
 
     router, lora = routed(), LoRARequest("sql", 1, str(checkpoints.write_adapter(tmp_path)))
     images = [Image("left", 100, 200), Image("right", 500, 30)]
-    for options in {}, {"cache_salt": "a"}, {"images": images}, {"lora": lora, "cache_salt": "a"}:
+    inputs = [{}, {"cache_salt": "a"}, {"images": images}]
+    if since("0.18"):  # before it, vLLM's own event for an adapter stops the engine
+        inputs.append({"lora": lora, "cache_salt": "a"})
+    for options in inputs:
         router.rig.generate(LONG, 30, **options)  # the answer completes a fourth chunk
-    assert_described_as_by_the_device(router, 4 * 8)
+    assert_described_as_by_the_device(router, 8 * len(inputs))
 
 
 def test_so_it_is_with_a_drafter(routed):
@@ -113,11 +118,11 @@ def test_new_weights_and_caching_going_off_withdraw_everything(routed):
         warm(router.rig)
         assert router.held(LONG) == (HIT, 0)
         end()
-        router.rig.settle()
         assert not scheduler_of(router.rig).wants_step  # or a pause could not complete
         assert not router.catch_up().blocks["CPU"]
 
 
+@newest_only
 def test_a_disk_is_storage_through_a_new_store_and_until_a_purge(private_store, routed, tmp_path):
     router = routed(private_store, with_disk(tmp_path), tensor_parallel_size=2)
     other = prompt(1000, seed=1)
@@ -148,6 +153,7 @@ def test_an_idle_engine_announces_its_last_saves_and_no_staged_chunk(
     assert "CPU" not in media and media.count("STORAGE") == 2 * 3  # before the reset, and after
 
 
+@newest_only
 def test_the_least_recently_requested_chunks_are_withdrawn_beyond_the_bound(routed, monkeypatch):
     monkeypatch.setattr(events, "MAX_BYTES", 20_000)
     router, prompts = routed(), [prompt(1000, seed) for seed in range(1, 9)]
@@ -158,6 +164,7 @@ def test_the_least_recently_requested_chunks_are_withdrawn_beyond_the_bound(rout
     assert len(router.blocks["CPU"]) <= 2 * 20_000 // 1500
 
 
+@newest_only
 def test_news_that_the_store_has_dropped_is_asked_for_again(routed, store):
     router = routed()
     warm(router.rig)
@@ -170,6 +177,7 @@ def test_news_that_the_store_has_dropped_is_asked_for_again(routed, store):
     assert router.held(LONG) == (0, 0)
 
 
+@newest_only
 def test_a_store_of_an_earlier_release_still_gives_events_for_memory(routed, store):
     router = routed()
     link = scheduler_of(router.rig).links.all[0]
@@ -180,6 +188,7 @@ def test_a_store_of_an_earlier_release_still_gives_events_for_memory(routed, sto
     assert router.held(LONG) == (0, 0)
 
 
+@newest_only
 def test_our_events_can_be_switched_off_alone(routed):
     router = routed(environ={"LMCACHE_ASCEND_KV_EVENTS": "false"})
     assert warm(router.rig).generate(LONG).restored == HIT

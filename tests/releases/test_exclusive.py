@@ -5,6 +5,7 @@ import random
 import pytest
 
 from lmcache_ascend.testing.rig import DENSE, OURS, Caches, multi, prompt
+from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import each, needs
 from tests.releases.neighbour import UnorderedNeighbour
 from tests.releases.router import Router, publishing
@@ -58,6 +59,7 @@ def test_so_they_do_with_two_shards_and_drafts(small):
     assert hits_of_a_second_round(small(ranks=2, drafts=2), prompts) == len(prompts)
 
 
+@pytest.mark.skipif(not since("0.35"), reason="no release differs in this")
 def test_routers_hear_of_second_saves(small, private_store):
     rig = small(**publishing())
     router = Router(rig, private_store)

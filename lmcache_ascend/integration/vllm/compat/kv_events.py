@@ -6,6 +6,7 @@ are cached in a scratch `BlockPool`, and its event is taken.
 
 import inspect
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import msgspec
@@ -69,8 +70,8 @@ class DeviceEvents:
     def _stored(self, request: Any, group: int, positions: range) -> Any:
         pool = BlockPool(len(positions) + 1, True, enable_kv_cache_events=True, **self._options)
         parent, *blocks = pool.blocks
-        if positions.start and not self._options:  # 0.11 reads the parent's hash from its block
-            block_hash = request.block_hashes[positions.start - 1]
+        if not self._options:  # 0.11, which also reads the parent's hash from its block
+            request, block_hash = _with_lora_id(request), request.block_hashes[positions.start - 1]
             parent.block_hash = kv_cache_utils.make_block_hash_with_group_id(block_hash, group)
         table, span = [parent] * positions.start + blocks, self._chunking.groups[group].span
         pool.cache_full_blocks(request, table, positions.start, positions.stop, span, group)
@@ -85,6 +86,14 @@ def removal(stored: BlockEvent) -> BlockEvent:
     """The `BlockRemoved` that undoes this `BlockStored`."""
     names = kv_events.BlockRemoved.__struct_fields__
     return kv_events.BlockRemoved(**{name: getattr(stored, name) for name in names})
+
+
+def _with_lora_id(request: Any) -> SimpleNamespace:
+    """For its events, 0.11 reads an `id` that no adapter has."""
+    lora = request.lora_request and SimpleNamespace(id=request.lora_request.adapter_id)
+    return SimpleNamespace(
+        block_hashes=request.block_hashes, all_token_ids=request.all_token_ids, lora_request=lora
+    )
 
 
 def _split(event: Any, count: int) -> list[BlockEvent]:
