@@ -44,7 +44,8 @@ class TierCheck:
             self._wake()
 
     def _ask(self) -> None:
-        runner, names = self._runner, []
+        runner = self._runner
+        names: list[bytes] = []
         asked: list[tuple[WatchedNode, Subscriber, slice]] = []
         while self._doubts and max(len(names), len(asked)) < BATCH_OBJECTS:
             watched, subscriber = self._doubts.popitem(last=False)
