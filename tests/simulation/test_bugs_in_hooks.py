@@ -39,7 +39,7 @@ def worker(simulation):
 
 
 def events(simulation):
-    scheduler(simulation).events = mock.Mock()
+    scheduler(simulation).events = mock.Mock(wants_step=False)
     return scheduler(simulation).events
 
 
