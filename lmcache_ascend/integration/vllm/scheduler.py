@@ -183,12 +183,9 @@ class ConnectorScheduler:
             tables = blocks.get_block_ids() if external_tokens else ()
             self._carry_out(self.tracker.allocated(request_id, tables, external_tokens))
             if self.events:
-                keys, (origin, _) = (
-                    self.tracker.keys(request_id),
-                    self.tracker.provenance(request_id),
-                )
+                origin, _ = self.tracker.provenance(request_id)
                 loaded = range(local_tokens, local_tokens + external_tokens)
-                self.events.allocated(request, keys, origin, loaded)
+                self.events.allocated(request, self.tracker.keys(request_id), origin, loaded)
 
     def plan_step(self, scheduler_output: object) -> StepPlan:
         """Ends the step, and returns what the workers must do in it."""
