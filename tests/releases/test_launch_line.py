@@ -128,6 +128,15 @@ def test_another_cache_beside_ours_makes_no_half(configure, cache):
     assert verdict.reason_to_stop(Launch.of(config, Settings())).name == "C8"
 
 
+@breaks_c8
+@pytest.mark.parametrize("transfer", ["MooncakeConnectorV1", "LayerwisePoolConnector"])
+def test_a_transfer_connector_beside_ours_makes_a_half(configure, transfer):
+    config = configure(None, C8)
+    children = {"kv_connector": transfer, "kv_role": "kv_producer"}, ours("kv_producer")
+    config.kv_transfer_config = KVTransferConfig(**multi(*children, kv_role="kv_producer"))
+    assert verdict.reason_to_stop(Launch.of(config, Settings())) is None
+
+
 @only("0.18", "0.22")
 def test_only_its_variable_turns_mlapo_off_on_0_18(start):
     options = {"connector": ours("kv_consumer"), "model": DEEPSEEK, "quant_description": W8A8_MLA}
