@@ -188,10 +188,10 @@ def test_a_throttled_read_deletes_nothing(host, s3, refusals, hit):
 def test_a_refused_read_deletes_nothing(host, valkey):
     fill(host, valkey.url)
     store, rank = host(valkey.url)
-    valkey.run("ACL", "SETUSER", "default", "-get")
+    valkey.run("ACL", "SETUSER", "default", "-get", "-getrange")
     assert rank.hit(A) == (0, "tier_down")
     assert "damaged_objects" not in store.settle().counts
-    valkey.run("ACL", "SETUSER", "default", "+get")
+    valkey.run("ACL", "SETUSER", "default", "+get", "+getrange")
     assert host(valkey.url)[1].hit(A) == (8, None)
 
 

@@ -53,7 +53,7 @@ class ValkeyConnection(Connection):
         self._prefix = f"{spec['key_prefix']}@" if spec.get("key_prefix") else ""
         ttl_seconds = spec.get("ttl_seconds")
         self._expiry = glide.ExpirySet(glide.ExpiryType.SEC, ttl_seconds) if ttl_seconds else None
-        self._touch_command = "touch"
+        self._touch_command, self._may_bound_reads = "touch", True
         addresses = _addresses(spec)
         self._tls_node, self._seconds = addresses[0] if spec.get("tls_enable") else None, seconds
         # Separate sets, so that a refused write or purge does not cost the readers their clients.
@@ -68,7 +68,8 @@ class ValkeyConnection(Connection):
             with self._readers.borrow() as client:
                 client.exists(keys)
                 client.get(keys[0])
-                self._touch_command = "touch" if _may_touch(client, keys) else "exists"
+                self._touch_command = "touch" if _is_allowed(client.touch, keys) else "exists"
+                self._may_bound_reads = _is_allowed(client.getrange, keys[0], 0, 0)
         except ConnectionError:
             if node := self._tls_node:
                 check_handshake(node.host, node.port, self._seconds / 4, "use valkey://")
@@ -84,7 +85,9 @@ class ValkeyConnection(Connection):
         keys = self._keys([item.name for item in items])
         with self._readers.borrow() as client:
             if len(items) == 1 and len(items[0].data) >= _LARGE_BYTES:
-                values = [_get_large(client, keys[0], stored_bytes(items[0]))]
+                values = [self._get_large(client, keys[0], stored_bytes(items[0]))]
+            elif self._may_bound_reads:
+                values = self._get_bounded(client, keys, [stored_bytes(item) for item in items])
             else:
                 pipeline = self._pipeline()
                 for key in keys:
@@ -118,6 +121,30 @@ class ValkeyConnection(Connection):
         self._readers.close()
         self._writers.close()
         self._purgers.close()
+
+    def _get_bounded(self, client: Any, keys: list[str], sizes: list[int]) -> list[Any]:
+        """At most a byte more than each size, since the client takes in a value of any length."""
+        pipeline = self._pipeline()
+        for key, size in zip(keys, sizes, strict=True):
+            pipeline.getrange(key, 0, size)
+        values = dict(zip(keys, client.exec(pipeline, raise_on_error=True), strict=True))
+        if empty := [key for key in keys if not values[key]]:  # as a missing key's range is too
+            found = zip(empty, self._find("exists", empty), strict=True)
+            values |= {key: None for key, is_there in found if not is_there}
+        return [values[key] for key in keys]
+
+    def _get_large(self, client: Any, key: str, size: int) -> memoryview | bytes | None:
+        """Into a buffer, which the client fills without the GIL. A longer value comes as empty."""
+        if self._may_bound_reads and client.getrange(key, size, size):
+            return b""
+        buffer = _buffer(size)
+        try:
+            length = client.get(key, buffer)
+        except glide.RequestError as error:
+            if "buffer" not in str(error):
+                raise
+            return b""
+        return None if length is None else buffer[: int(length)]
 
     def _find(self, command: str, keys: list[str]) -> list[bool]:
         """Which keys are there, by a command that only counts them.
@@ -236,25 +263,13 @@ def _in_words(error: glide.GlideError, cures: _Cures) -> OSError:
     return ConnectionError(reason)
 
 
-def _may_touch(client: Any, keys: list[str]) -> bool:
-    """A user may have only the commands that the first release sent, and TOUCH was not one."""
+def _is_allowed(command: Callable[..., object], *arguments: object) -> bool:
+    """A user may have only the commands that the first release sent: not TOUCH or GETRANGE."""
     try:
-        client.touch(keys)
+        command(*arguments)
     except glide.RequestError:
         return False
     return True
-
-
-def _get_large(client: Any, key: str, size: int) -> memoryview | bytes | None:
-    """Into a buffer, which the client fills without the GIL."""
-    buffer = _buffer(size)
-    try:
-        length = client.get(key, buffer)
-    except glide.RequestError as error:
-        if "buffer" not in str(error):
-            raise
-        return b""  # as damaged as the value, which is longer than any form of the object
-    return None if length is None else buffer[: int(length)]
 
 
 def _buffer(size: int) -> memoryview:

@@ -36,8 +36,8 @@ def test_a_lookup_is_exact_and_takes_few_commands(opened, valkey, stored, comman
     valkey.take_command_counts()
     expected = [index in stored for index in range(256)]
     assert (tier.has(names(items)), tier.touch(uses(items))) == (expected, expected)
+    assert valkey.take_command_counts() == {"exists": commands, "touch": commands}
     assert read(tier, items) == [INTACT if is_there else MISSING for is_there in expected]
-    assert valkey.take_command_counts() == {"exists": commands, "touch": commands, "get": 256}
 
 
 @pytest.mark.parametrize("count", [1, 3, 256])
@@ -70,6 +70,16 @@ def test_an_object_of_any_size_is_checked(opened, valkey, size):
         valkey.run(*damage)
         assert read(tier, items) == [DAMAGED]
         tier.delete(names(items))
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 4096), (1, 2 * MIB)])
+def test_a_value_that_is_too_long_is_damaged_and_not_fetched(opened, closing, valkey, count, size):
+    proxy, items = closing(TcpProxy(valkey.port)), objects(count, size)
+    opened(valkey.url).write(items)
+    valkey.run("SETRANGE", server_key(items[0].name), 64 * MIB, "x")
+    tier = opened(proxy.in_front_of(valkey.url))
+    assert read(tier, items) == [DAMAGED, INTACT, INTACT][:count]
+    assert proxy.to_client.carried_bytes < MIB
 
 
 def test_a_touch_counts_as_a_use_and_a_lookup_does_not(opened, valkey):
@@ -117,7 +127,7 @@ def test_a_server_that_refuses_writes_gives_its_hits(opened, closing, valkey, co
     proxy.round_trips = 0
     tier.open()
     assert (tier.touch(uses(items)), read(tier, items)) == ([True] * 8, [INTACT] * 8)
-    assert proxy.round_trips == 5  # none of them is for a new connection
+    assert proxy.round_trips == 6  # none of them is for a new connection
 
 
 def test_a_user_with_only_the_first_release_s_commands_works(opened, valkey):
@@ -131,7 +141,7 @@ def test_a_user_with_only_the_first_release_s_commands_works(opened, valkey):
 def test_a_refused_read_raises(opened, valkey):
     tier, items = opened(valkey.url), [*objects(2), *objects(1, 2 * MIB)]
     tier.write(items)
-    valkey.run("ACL", "SETUSER", "default", "-get", "-exists")
+    valkey.run("ACL", "SETUSER", "default", "-get", "-getrange", "-exists")
     for call in (
         ("read", blank(items)),
         ("read", blank(items[2:])),
