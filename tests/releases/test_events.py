@@ -1,5 +1,7 @@
 """What routers are told of the host's memory and its lower tiers."""
 
+from collections import Counter
+
 import msgspec
 import pytest
 
@@ -193,3 +195,42 @@ def test_our_events_can_be_switched_off_alone(routed):
     router = routed(environ={"LMCACHE_ASCEND_KV_EVENTS": "false"})
     assert warm(router.rig).generate(LONG).restored == HIT
     assert list(router.catch_up().blocks) == ["GPU"] and scheduler_of(router.rig).events is None
+
+
+@newest_only
+def test_a_block_that_two_chunks_share_stays_until_both_have_gone(routed, monkeypatch):
+    router = routed()
+    first, second = (prompt(128) + prompt(700, seed) for seed in (1, 2))
+    router.rig.generate(first)
+    one_prompt = scheduler_of(router.rig).events._bytes
+    monkeypatch.setattr(events, "MAX_BYTES", 2.1 * one_prompt)
+    router.rig.generate(second)
+    assert router.held(first) == router.held(second) == (HIT, 0)
+    router.rig.generate(prompt(828, seed=3))
+    assert (router.held(first), router.held(second)) == ((128, 0), (HIT, 0))
+    router.store.clear()
+    assert not router.catch_up().blocks["CPU"]
+    # Some routers count a block's events, and others keep a set. Both are right with one of each.
+    told = Counter(
+        (type(event), name)
+        for batch in router.batches
+        for event in batch
+        if event.medium == "CPU"
+        for name in event.block_hashes
+    )
+    assert set(told.values()) == {1}
+
+
+@newest_only
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_prefix_caching": False},
+        {"environ": {"LMCACHE_ASCEND_REUSE_ACROSS_TP": "true"}, "tensor_parallel_size": 2},
+    ],
+    ids=["no device cache", "by head"],
+)
+def test_other_launch_lines_announce_what_is_restored(routed, options):
+    router = routed(**options)
+    assert warm(router.rig).generate(LONG).restored == HIT
+    assert router.held(LONG) == (HIT, 0)

@@ -17,6 +17,7 @@ from functools import cached_property
 import msgspec
 
 from lmcache_ascend.core.transfers import Origin, Save
+from lmcache_ascend.integration.vllm.announced import AnnouncedBlocks
 from lmcache_ascend.integration.vllm.compat import kv_events
 from lmcache_ascend.integration.vllm.compat.kv_events import CPU, STORAGE, BlockEvent
 from lmcache_ascend.integration.vllm.compat.types import Request
@@ -63,6 +64,7 @@ class EventLog:
         self._bytes = 0
         self._unsent: OrderedDict[_Id, Watched] = OrderedDict()  # added or dropped
         self._unannounced: OrderedDict[_Entry, None] = OrderedDict()
+        self._announced = AnnouncedBlocks()
         self._awaited: set[_Entry] = set()
         self._linger_until, self._is_sending = 0.0, False
         self._serial = 0  # of the store's last `Changed`
@@ -146,10 +148,10 @@ class EventLog:
             events = stored if entry.media else removed
             for medium in entry.media:
                 if medium not in entry.announced:
-                    events += _events(entry, medium)
+                    events += self._announced.add(_events(entry, medium))
             for medium in entry.announced:
                 if medium not in entry.media:
-                    events += map(kv_events.removal, _events(entry, medium))
+                    events += self._announced.remove(_events(entry, medium))
             entry.announced = entry.media
         self._linger()
         return removed + stored
@@ -218,11 +220,11 @@ class EventLog:
 
     def _announce_all_again(self) -> None:
         """`AllBlocksCleared` names no medium, so routers have forgotten the host's blocks too."""
+        self._announced = AnnouncedBlocks()
+        self._unannounced.clear()
         for entry in self._heads_first():
-            if entry.media:
-                entry.announced = ()
-                self._unannounced[entry] = None
-                self._unannounced.move_to_end(entry)
+            entry.announced = ()
+            self._set_media(entry, entry.media)
 
     def _await(self, entries: Iterable[_Entry]) -> None:
         for entry in entries:

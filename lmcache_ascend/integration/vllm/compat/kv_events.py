@@ -56,7 +56,7 @@ class DeviceEvents:
             return [self._stored(request, group, extent.positions(chunk)) for chunk in chunks]
         size = extent.blocks_per_chunk
         whole = self._stored(request, group, range(chunks.start * size, chunks.stop * size))
-        return _split(whole, len(chunks))
+        return split(whole, len(chunks))
 
     def was_cleared(self) -> bool:
         """Whether `AllBlocksCleared` precedes our events. Call it once in each `take_events`.
@@ -88,15 +88,12 @@ def removal(stored: BlockEvent) -> BlockEvent:
     return kv_events.BlockRemoved(**{name: getattr(stored, name) for name in names})
 
 
-def _with_lora_id(request: Any) -> SimpleNamespace:
-    """For its events, 0.11 reads an `id` that no adapter has."""
-    lora = request.lora_request and SimpleNamespace(id=request.lora_request.adapter_id)
-    return SimpleNamespace(
-        block_hashes=request.block_hashes, all_token_ids=request.all_token_ids, lora_request=lora
-    )
+def group_of(event: BlockEvent) -> int | None:
+    """Events name their group from 0.22."""
+    return getattr(event, "group_idx", None)
 
 
-def _split(event: Any, count: int) -> list[BlockEvent]:
+def split(event: Any, count: int) -> list[BlockEvent]:
     """Equal parts. Each of an event's lists has as many items for one block as for another."""
     fields = msgspec.structs.asdict(event)
     lists: dict[str, Sequence[object]] = {n: v for n, v in fields.items() if isinstance(v, list)}
@@ -108,6 +105,14 @@ def _split(event: Any, count: int) -> list[BlockEvent]:
         parts.append(type(event)(**fields))
         fields["parent_block_hash"] = parts[-1].block_hashes[-1]
     return parts
+
+
+def _with_lora_id(request: Any) -> SimpleNamespace:
+    """For its events, 0.11 reads an `id` that no adapter has."""
+    lora = request.lora_request and SimpleNamespace(id=request.lora_request.adapter_id)
+    return SimpleNamespace(
+        block_hashes=request.block_hashes, all_token_ids=request.all_token_ids, lora_request=lora
+    )
 
 
 def _calling_manager() -> Any:
