@@ -63,7 +63,7 @@ class TierCapabilities:
     can_list: bool = False  # it can find all of its objects, and so has `clear`
     is_shared: bool = False  # with other hosts, so one host's `clear` must leave it alone
     tracks_use: bool = False  # it evicts by `used_at`, so `touch` is called for every request
-    max_probes: int = 4  # calls of `has` at once
+    max_probes: int = 4  # calls of `has` at once for lookups. KV events add one
     max_reads: int = 8  # calls of `read` at once
     max_writes: int = 1  # calls of `write` at once
     batch_bytes: int = 16 << 20  # for one `read` or `write`, unless a single object is larger
