@@ -124,8 +124,8 @@ def test_its_answers_match_what_is_restored(request, private_store, tmp_path):
         "LMCACHE_ASCEND_TIER_TIMEOUT": "20",
     }
     draw, outcomes = random.Random(0), Counter()
-    # Each chat has a system prompt, and each prompt comes with a salt and without.
-    chats = [prompt(CHUNK, seed % 2) + prompt(4 * CHUNK, 10 + seed) for seed in range(8)]
+    # A system prompt ends inside a chunk, and each prompt comes with a salt and without.
+    chats = [prompt(CHUNK + BLOCK, seed % 2) + prompt(4 * CHUNK, 10 + seed) for seed in range(8)]
     with contextlib.ExitStack() as stack:
         indexer = stack.enter_context(contextlib.closing(Indexer(tmp_path / "indexer.log")))
         engines = [Engine(instance, indexer, private_store, environ) for instance in (1, 2)]
