@@ -65,6 +65,8 @@ void LogDma(emu_dma dma) {
 
 using namespace emu;
 
+aclError aclInit(const char*) { return ACL_SUCCESS; }
+
 aclError aclrtSetDevice(int32_t device) {
     return Status([&] {
         Require(0 <= device && device < values.devices, ACL_ERROR_RT_INVALID_DEVICEID,

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from lmcache_ascend.config import ascend_store, foreign, remote_url, sources
+from lmcache_ascend.config import ascend_store, foreign, mooncake, remote_url, sources
 from lmcache_ascend.config.classes import POLICIES
 from lmcache_ascend.config.secrets import quoted
 from lmcache_ascend.config.settings import FIELDS, MAY_HOLD_SECRETS, Settings, SettingsError
@@ -31,14 +31,16 @@ def load_settings(
     given: dict[str, Any] = {}
     origins: dict[str, str] = {}
     others: dict[str, Entry] = {}
-    for name, entry in _read(extra_config or {}, os.environ if environ is None else environ):
+    environ = os.environ if environ is None else environ
+    for name, entry in _read(extra_config or {}, environ):
         if name not in FIELDS or _is_anothers_policy(entry):
             others[name] = entry
         elif not _is_blank(name, entry):
             given[name] = _parse(name, entry)
             origins[name] = entry.key if entry.source == sources.ENVIRONMENT else entry.source
     foreign.refuse_prefill_decode(others)
-    settings = _reconcile(Settings(**given, sources=origins, notes=foreign.notes(others)))
+    settings = Settings(**given, sources=origins, notes=foreign.notes(others))
+    settings = _reconcile(_with_mooncake_file(settings, environ))
     try:
         POLICIES.path_of(settings.eviction_policy)
         tier_specs(settings)
@@ -62,6 +64,7 @@ def pick_tier_settings() -> Settings:
     )
     if (settings.remote_url or "").partition("://")[0] in remote_url.UNSUPPORTED_SCHEMES:
         return dataclasses.replace(settings, remote_url=None)
+    settings = _with_mooncake_file(settings, os.environ)
     if settings.remote_url:
         _unused_remote_options(settings.remote_url, settings)  # raises for a wrong one
     return settings
@@ -77,6 +80,23 @@ def _read(extra_config: Mapping[str, Any], environ: Mapping[str, str]) -> list[t
         return entry.source == sources.LAUNCH_LINE, name == entry.name
 
     return sorted(named, key=strength)
+
+
+def _with_mooncake_file(settings: Settings, environ: Mapping[str, str]) -> Settings:
+    """Adds the file's options to `extra_config`, so that a store gets them with no need of it."""
+    if not (path := sources.path_in(environ, mooncake.FILE_VARIABLE)):
+        return settings
+    if not (settings.remote_url or "").startswith("mooncakestore:"):
+        note = f"Ignoring {mooncake.FILE_VARIABLE}, since remote_url is not mooncakestore://."
+        return dataclasses.replace(settings, notes=(*settings.notes, note))
+    in_file = sources.read_json(mooncake.FILE_VARIABLE, path)
+    layers = in_file, mooncake.overrides(environ), settings.extra_config or {}
+    options = {k: v for layer in layers for k, v in mooncake.with_one_name_each(layer).items()}
+    origins = filter(None, [settings.sources.get("extra_config"), path])
+    origin = {"extra_config": " and ".join(origins)}
+    return dataclasses.replace(
+        settings, extra_config=options, sources={**settings.sources, **origin}
+    )
 
 
 def _is_anothers_policy(entry: Entry) -> bool:

@@ -1,13 +1,15 @@
 """Translates LMCache's `remote_url` and `extra_config` into the spec of one remote tier."""
 
+import contextlib
 import os
 import re
-import socket
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from pydantic import TypeAdapter
+from pydantic import ByteSize, TypeAdapter
+
+from lmcache_ascend.config import mooncake
 
 Spec = Mapping[str, Any]
 
@@ -17,6 +19,7 @@ UNSUPPORTED_SCHEMES = (
     *("external", "plugin", "hf", "hf3fs", "azure", "bigtable", "sagemaker-hyperpod", "unix"),
 )
 _DEFAULT_TTL_SECONDS = 86400
+_SIZE = TypeAdapter(ByteSize)
 
 
 class BadOption(Exception):
@@ -40,6 +43,17 @@ class _Options:
         except (ValueError, OverflowError):
             raise BadOption(f"{keys[0]} must be a number") from None
 
+    def size(self, key: str) -> int | None:
+        """In bytes. LMCache's and Mooncake's "GB" is 2**30 bytes, where pydantic's is 10**9."""
+        if not (text := self.text(key).strip()):
+            return None
+        binary = re.sub(r"(?i)([kmgt])i?b?$", r"\1iB", text)
+        with contextlib.suppress(ValueError, OverflowError):
+            size = int(float(text)) if text[-1].isdigit() else _SIZE.validate_python(binary)
+            if 0 <= size < 1 << 50 and "," not in text:
+                return int(size)
+        raise BadOption(f"{key} must be a number of bytes, or a size such as 64GB")
+
     def flag(self, key: str, default: bool = False) -> bool:
         text = self.text(key)
         try:
@@ -60,6 +74,8 @@ def normalise(url: str) -> str:
         raise ValueError("not a remote tier's URL")
     if parts.scheme == "fs":
         _directories(parts)
+    elif parts.scheme == "mooncakestore" and not parts.netloc:
+        pass  # its master may come from an option
     elif parts.scheme != "resp":  # its host and port may come from variables
         for node in _nodes(parts):
             address = urlsplit(f"//{node}")
@@ -155,16 +171,25 @@ def _s3(url: SplitResult, options: _Options) -> Spec:
 
 
 def _mooncake(url: SplitResult, options: _Options) -> Spec:
-    master = options.text("master_server_address", "master_server_addr")
+    options.left = mooncake.with_one_name_each(options.left)
+    master = options.text("master_server_address").strip()
+    if not (master or url.netloc):
+        raise BadOption("mooncakestore:// needs a host, in the URL or in master_server_address")
+    if not re.search(r"://|:\d+$", master):
+        master = _host_and_port(master or url.netloc, 50051)
+    protocol = options.text("protocol").lower() or "tcp"
+    tenant = options.text("tenant_id").strip()
     return {
         "type": "mooncake",
-        "master_server_addr": master or _host_and_port(url.netloc, 50051),
-        "local_hostname": options.text("local_hostname") or socket.gethostname(),
-        "metadata_server": options.text("metadata_server") or "P2PHANDSHAKE",
-        "protocol": options.text("protocol") or "tcp",
-        "rdma_devices": options.text("device_name", "rdma_devices"),
-        "global_segment_size": options.number("global_segment_size") or 0,
-        "local_buffer_size": options.number("local_buffer_size") or 1 << 30,
+        "master_server_addr": master,
+        "local_hostname": options.text("local_hostname") or None,
+        "metadata_server": options.text("metadata_server") or mooncake.NO_METADATA_SERVER,
+        "protocol": protocol,
+        "rdma_devices": options.text("device_name"),
+        "ascend_device": options.number("ascend_device"),
+        "global_segment_size": options.size("global_segment_size") or 0,
+        "local_buffer_size": options.size("local_buffer_size") or 1 << 30,
+        "tenant_id": None if tenant in ("", "default") else tenant,
     }
 
 

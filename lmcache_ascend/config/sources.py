@@ -42,9 +42,8 @@ class _Loader(yaml.SafeLoader):
 
 def read(extra_config: Mapping[str, object], environ: Mapping[str, str]) -> Iterator[Entry]:
     """Yields the weakest source's entries first. Raises SettingsError for a bad file."""
-    name = _unquoted(environ.get(FILE_VARIABLE, "")).removeprefix("file://")
-    if name not in ("", os.devnull):
-        yield from _from_file(os.path.expanduser(name))
+    if path := path_in(environ, FILE_VARIABLE):
+        yield from _from_file(path)
     for key in sorted(environ):
         if key.startswith("LMCACHE_"):
             yield Entry(key, _unquoted(environ[key]), ENVIRONMENT)
@@ -53,6 +52,28 @@ def read(extra_config: Mapping[str, object], environ: Mapping[str, str]) -> Iter
             yield from (Entry(f"lmcache.{k}", v, LAUNCH_LINE) for k, v in value.items())
         else:
             yield Entry(str(key), value, LAUNCH_LINE)
+
+
+def path_in(environ: Mapping[str, str], variable: str) -> str | None:
+    name = _unquoted(environ.get(variable, "")).removeprefix("file://")
+    return None if name in ("", os.devnull) else os.path.expanduser(name)
+
+
+def read_json(variable: str, path: str) -> dict[str, Any]:
+    """The object in the file that this variable names. Raises SettingsError."""
+    try:
+        if isinstance(found := json.loads(_read(path)), dict):
+            return found
+        problem = 'it does not hold an object, as {"key": value}'
+    except OSError as error:
+        problem = f"it cannot be read: {error.strerror}"
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno} is not valid JSON: {error.msg}"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except ValueError as error:
+        problem = str(error)
+    raise SettingsError(f"{variable} is {path!r}, but {problem}.")
 
 
 def _from_file(path: str) -> list[Entry]:

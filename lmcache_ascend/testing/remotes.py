@@ -18,6 +18,7 @@ from typing import NoReturn
 
 import pytest
 
+from lmcache_ascend.testing.mooncake import MasterView, search_paths
 from lmcache_ascend.testing.process import LoggedProcess
 from lmcache_ascend.testing.store import wait_until
 
@@ -93,6 +94,7 @@ class RemoteServer:
 
     url: str
     port: int
+    host = HOST
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -136,7 +138,7 @@ class RemoteServer:
         if not self._process.is_running():
             raise self._process.error("the server ended")
         with socket.socket() as probe:
-            return probe.connect_ex((HOST, self.port)) == 0
+            return probe.connect_ex((self.host, self.port)) == 0
 
 
 class Valkey(RemoteServer):
@@ -254,19 +256,16 @@ class S3(RemoteServer):
 class Mooncake(RemoteServer):
     """A master alone. Each store that uses `url` lends it 64 MiB."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, host: str = HOST) -> None:
         super().__init__(folder)
-        self.port, metrics_port = free_ports(2)
+        self.host, (self.port, metrics_port) = host, free_ports(2)
+        self.address, self.view = f"{host}:{self.port}", MasterView(host, metrics_port)
         sizes = f"global_segment_size={64 << 20}&local_buffer_size={32 << 20}"
-        self.url = f"mooncakestore://{HOST}:{self.port}?local_hostname={HOST}&{sizes}"
-        self.env["MC_TCP_BIND_ADDRESS"] = HOST
-        self.env["MC_FORCE_TCP"] = "1"
-        for variable, name in ("PYTHONPATH", "python"), ("LD_LIBRARY_PATH", "rdma"):
-            entries = (os.environ.get(variable), str(_INSTALLED / name))
-            self.env[variable] = os.pathsep.join(filter(None, entries))
+        self.url = f"mooncakestore://{self.address}?{sizes}"
+        self.env |= search_paths()
         self._command = [
-            *(find_program("mooncake_master"), f"-rpc_address={HOST}", f"-rpc_port={self.port}"),
-            *(f"-metrics_host={HOST}", f"-metrics_port={metrics_port}"),
+            *(find_program("mooncake_master"), f"-rpc_address={host}", f"-rpc_port={self.port}"),
+            *(f"-metrics_host={host}", f"-metrics_port={metrics_port}"),
         ]
 
 

@@ -52,6 +52,13 @@ class NoRoom(Exception):
         self.written = written
 
 
+class StillInUse(OSError):
+    """From `read`: it has failed, and cannot stop a transfer that may yet fill the items' `data`.
+
+    The store never uses that memory again.
+    """
+
+
 @dataclass(frozen=True)
 class TierCapabilities:
     """What a tier can do. The store goes by this, and never by the tier's class."""

@@ -58,6 +58,7 @@ class LowerTiers:
         )
 
     def pinned(self) -> Iterator[Node]:
+        yield from self.reader.lost
         for runner in self.runners:
             for task in runner.all_tasks():
                 yield from task.pinned

@@ -5,12 +5,15 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from lmcache_ascend.log import get_logger
 from lmcache_ascend.store.memory import MemoryTier
 from lmcache_ascend.store.objects import Node, StoredObject, aligned
 from lmcache_ascend.store.stats import Counts
-from lmcache_ascend.store.tiers.base import Item, ReadResult, Tier
+from lmcache_ascend.store.tiers.base import Item, ReadResult, StillInUse, Tier
 from lmcache_ascend.store.tiers.items import item_of, take_batch
 from lmcache_ascend.store.tiers.runner import Queue, Task, TierRunner, one_each
+
+logger = get_logger(__name__)
 
 # A fetch is read in at least this many rounds if it has the objects for that. Its head then
 # arrives early, and shows the tier's speed.
@@ -33,6 +36,7 @@ class TierReader:
     def __init__(self, memory: MemoryTier, counts: Counts, clock: Callable[[], float]) -> None:
         self._memory, self._counts, self._clock = memory, counts, clock
         self._runners: dict[StoredObject, TierRunner] = {}  # of the objects that are being read
+        self.lost: list[Node] = []  # pinned for good, since a failed read may yet write to them
 
     def read(self, source: Source, objects: Sequence[StoredObject], fetch_bytes: int) -> None:
         """Fills these reserved objects, then publishes the intact ones and frees the others.
@@ -55,6 +59,8 @@ class TierReader:
         items = [item_of(stored, source.owner, self._memory) for stored in batch]
 
         def end(task: Task) -> None:
+            if not task.future.cancelled() and isinstance(task.future.exception(), StillInUse):
+                return self._give_up(batch)
             results = task.result if task.succeeded else [ReadResult.MISSING] * len(batch)
             nbytes = self._publish(source, batch, items, results)
             runner.speed.add(nbytes, fetch_bytes, self._clock(), is_idle=not reads)
@@ -66,6 +72,18 @@ class TierReader:
         self._memory.pin(nodes)
         runner.submit(Queue.READ, lambda: _read(runner.tier, items), end, nodes)
         self._runners.update(dict.fromkeys(batch, runner))
+
+    def _give_up(self, batch: list[StoredObject]) -> None:
+        """Leaves these objects reserved and their nodes pinned, outside the index."""
+        for stored in batch:
+            del self._runners[stored]
+        nodes = [stored.node for stored in batch]
+        self._memory.invalidate(nodes)
+        self.lost += nodes
+        size_mib = sum(stored.allocation.size for stored in batch) / 2**20
+        logger.warning(
+            "a read cannot be stopped, so its %.3g MiB of the pool stay unused", size_mib
+        )
 
     def _publish(
         self,

@@ -12,6 +12,7 @@ from lmcache_ascend.protocol.messages import (
     LookupReply,
     Shard,
 )
+from lmcache_ascend.store.tiers import StillInUse
 from tests.store.peers import PAGE, dense, hybrid, prompt
 
 CHUNK_SECONDS = 0.05  # to compute one
@@ -316,3 +317,24 @@ def test_a_prefix_of_format_1_is_extended_in_format_2_and_hits_whole(world, shar
     store.settle()
     assert sorted(map(len, tier.objects)) == [32] * len(first_release) + [56] * len(first_release)
     assert world.store(tier).rank(shard).hit(keys) == (16, None)
+
+
+def test_memory_that_a_failed_read_may_yet_fill_is_never_used_again(world, monkeypatch):
+    keys, abandoned = prompt("stalled", 4), []
+    tier = stored(world, [keys])
+
+    def give_up(items):
+        abandoned.extend(items)
+        raise StillInUse("stalled")
+
+    store = world.store(tier, pages=16)
+    rank = store.rank()
+    with monkeypatch.context() as patch:
+        patch.setattr(tier, "read", give_up)
+        assert rank.hit(keys)[0] == 0
+    store.wait_for(lambda status: not status.tiers[-1].problem)
+    for number in range(8):  # twice the pool
+        rank.save(prompt(number, 4))
+        store.settle()
+    assert rank.hit(keys) == (4, None)
+    assert abandoned and not any(any(item.data) for item in abandoned)

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import os
-import subprocess
 import sys
 
 import pytest
@@ -389,33 +388,6 @@ def test_mooncake_is_shared_between_hosts_and_survives_its_master(request, tmp_p
         assert (ranks[1].hit(B), ranks[1].hit(A)) == ((0, "tier_down"), (8, None))
         master.start()
         stores[1].wait_for(lambda status: not status.tiers[1].problem, "a reconnection")
-
-
-_FILL_MOONCAKE = """
-import sys
-from lmcache_ascend.store.tiers import NoRoom
-from tests.store.tiers.remote.objects import *
-
-tier, items = make_tier(sys.argv[1]), objects(24, 4 * MIB)
-tier.open()
-tier.write(items[:2])
-with pytest.raises(NoRoom) as raised:
-    tier.write(items)
-assert 2 < raised.value.written < 17
-tier.open()
-tier.open_for_writes()
-assert INTACT in read(tier, items[:2])
-"""
-
-
-def test_a_full_mooncake_has_no_room_and_keeps_the_memory_that_was_lent(request, tmp_path):
-    """In a process of its own, since the client needs its libraries' path from the start."""
-    if passes_in_own_network(request):
-        return
-    with contextlib.closing(Mooncake(tmp_path)) as master:
-        master.start()
-        client = [sys.executable, "-c", _FILL_MOONCAKE, master.url]
-        subprocess.run(client, env=os.environ | master.env, check=True)
 
 
 def test_hosts_share_a_folder_by_lmcache_s_url(host, tmp_path):

@@ -46,6 +46,7 @@ typedef enum {
     ACL_MODEL_RI_CAPTURE_MODE_RELAXED = 2,
 } aclmdlRICaptureMode;
 
+aclError aclInit(const char* configPath);
 aclError aclrtSetDevice(int32_t device);
 aclError aclrtGetDevice(int32_t* device);
 const char* aclrtGetSocName();

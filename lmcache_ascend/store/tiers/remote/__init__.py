@@ -3,7 +3,8 @@
 tier.py                  the tier, which makes its connection and replaces one that has failed
 connection.py            what a connection is; keys.py says where its objects are
 tls.py                   why a handshake failed
-valkey.py, mooncake.py   through the server's own client
+valkey.py                through the server's own client
+mooncake.py              the same; mooncake_setup.py starts it, and mooncake_direct.py moves bytes
 s3.py                    the same; s3_client.py sends its requests, and s3_errors.py words refusals
 files.py                 folders that hosts share
 adapter.py               through any of LMCache's L2 adapters

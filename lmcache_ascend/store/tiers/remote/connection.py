@@ -36,8 +36,10 @@ class Connection(Protocol):
     """A client of one server, for several threads.
 
     A call that fails raises, with the server's reason and the cure. However a call ends, it leaves
-    nothing using the caller's memory.
+    nothing using the caller's memory, unless it raises `StillInUse`.
     """
+
+    reconnects_itself: bool = False  # so it is kept when `check` fails
 
     def check(self) -> None:
         """Raises unless the server can be read."""
@@ -83,7 +85,13 @@ def attempts(seconds: float) -> Iterator[float]:
         longest = min(2 * longest, _LONGEST_PAUSE_SECONDS)
 
 
-def get_or_raise(get: Get, has: Has, items: Sequence[Item], seconds: float) -> list[ReadResult]:
+def get_or_raise(
+    get: Get,
+    has: Has,
+    items: Sequence[Item],
+    seconds: float,
+    failure: str = "the server has objects that it fails to return",
+) -> list[ReadResult]:
     """Reads through a `get` that gives None for a miss and for an error alike.
 
     An object that `has` does not find is MISSING. The others are tried again, for `seconds`.
@@ -99,4 +107,4 @@ def get_or_raise(get: Get, has: Has, items: Sequence[Item], seconds: float) -> l
         present = has([items[index].name for index in unread]) if unread else []
         if not (doubtful := list(itertools.compress(unread, present))):
             return results
-    raise ConnectionError("the server has objects that it fails to return")
+    raise ConnectionError(failure)

@@ -1,44 +1,50 @@
 """A connection to Mooncake Store through its own client: LMCache's wheels lack their adapter."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from lmcache_ascend.config.remote_url import Spec
 from lmcache_ascend.core.owners import Owners
-from lmcache_ascend.install import pip_command
 from lmcache_ascend.store.tiers import format
 from lmcache_ascend.store.tiers.base import Item, NoRoom, ReadResult, Removed
+from lmcache_ascend.store.tiers.items import BATCH_OBJECTS
 from lmcache_ascend.store.tiers.remote.connection import (
     CANARY,
     Connection,
     Delete,
     Purger,
+    attempts,
     get_or_raise,
+    stored_bytes,
 )
 from lmcache_ascend.store.tiers.remote.keys import mooncake_key, mooncake_pattern
+from lmcache_ascend.store.tiers.remote.mooncake_direct import TRANSFER_FAILED, DirectTransfers
+from lmcache_ascend.store.tiers.remote.mooncake_setup import start_client
 
 _NO_SPACE = -200  # the master's ordinary signal that it has begun to evict
+_RETRY_SECONDS = 1.0  # the master looks every 10 ms whether it should evict
+_PEER_IS_SILENT = (
+    "a host that lends memory does not answer. Unless one has just died, check that all hosts "
+    "reach each other's local_hostname, on any port"
+)
 
 
 class MooncakeConnection(Connection):
+    """What `DirectTransfers` cannot move goes through the client's own buffer."""
+
+    # The client finds a restarted master and lends to it again. Closing it would take what this
+    # host lends, and so other hosts' objects, out of the cluster.
+    reconnects_itself = True
+
     def __init__(self, spec: Spec, seconds: float) -> None:
-        try:
-            from mooncake.store import MooncakeDistributedStore
-        except ImportError as error:
-            cure = pip_command("mooncake-transfer-engine-non-cuda")
-            raise ImportError(f"its client does not load ({error}). Run: {cure}") from None
-        self._seconds = seconds
-        self._client = MooncakeDistributedStore()
-        status = self._client.setup(
-            spec["local_hostname"],
-            spec["metadata_server"],
-            spec["global_segment_size"],
-            spec["local_buffer_size"],
-            spec["protocol"],
-            spec["rdma_devices"],
-            spec["master_server_addr"],
-        )
-        if status:
-            raise ConnectionError(f"the master cannot be reached (error {status})")
+        self._client, self._device = start_client(spec, seconds)
+        from mooncake.store import ReplicateConfig
+
+        self._spec = spec
+        self._direct = DirectTransfers(self._client, spec["protocol"])
+        # Mooncake would scatter a prefix over all hosts, and each host's death would break it.
+        self._placement = ReplicateConfig()
+        self._placement.preferred_segment = self._client.get_hostname()
 
     def check(self) -> None:
         self.has([CANARY.name])
@@ -50,19 +56,28 @@ class MooncakeConnection(Connection):
         return [answer == 1 for answer in answers]
 
     def get(self, items: Sequence[Item]) -> list[ReadResult]:
-        return get_or_raise(
-            lambda unread: [self._get(item) for item in unread], self.has, items, self._seconds / 2
-        )
+        self._device.select()
+        results: list[ReadResult | None] = []
+        for is_direct, batch in self._batches(items):
+            results += self._direct.read(batch) if is_direct else [None] * len(batch)
+        unread = [item for item, result in zip(items, results, strict=True) if result is None]
+        copied = iter(self._get_through_buffer(unread) if unread else ())
+        return [result or next(copied) for result in results]
 
     def put(self, items: Sequence[Item]) -> None:
-        for written, item in enumerate(items):
-            status = self._client.put_parts(
-                mooncake_key(item.name), item.data, format.trailer(item)
-            )
-            if status == _NO_SPACE:
-                raise NoRoom(written)
-            if status:
-                raise ConnectionError(f"a write failed (error {status})")
+        """Waits for the master to evict, since a gap would waste the rest of a prefix."""
+        self._device.select()
+        unwritten = list(range(len(items)))
+        for _ in attempts(_RETRY_SECONDS):
+            statuses = self._put([items[index] for index in unwritten])
+            if errors := set(statuses) - {0, _NO_SPACE}:
+                cause = f": {_PEER_IS_SILENT}" if TRANSFER_FAILED in errors else ""
+                raise ConnectionError(f"a write failed (error {min(errors)}){cause}")
+            if not (unwritten := list(itertools.compress(unwritten, statuses))):
+                return
+        if items[0] is CANARY and not self._spec["global_segment_size"]:
+            raise OSError("no host lends it memory: set global_segment_size on some")
+        raise NoRoom(unwritten[0])
 
     def delete(self, names: Sequence[bytes]) -> None:
         for name in names:
@@ -97,6 +112,40 @@ class MooncakeConnection(Connection):
     def close(self) -> None:
         self._client.close()
 
-    def _get(self, item: Item) -> ReadResult | None:
-        buffer = self._client.get_buffer(mooncake_key(item.name))
-        return None if buffer is None else format.unpack(memoryview(buffer).cast("B"), item)
+    def _batches(self, items: Sequence[Item]) -> Iterator[tuple[bool, list[Item]]]:
+        """The items in their order, each batch with whether it can be moved directly."""
+        for is_direct, run in itertools.groupby(items, self._direct.reaches):
+            while batch := list(itertools.islice(run, BATCH_OBJECTS)):
+                yield is_direct, batch
+
+    def _put(self, items: Sequence[Item]) -> list[int]:
+        statuses: list[int] = []
+        for is_direct, batch in self._batches(items):
+            if is_direct:
+                statuses += self._direct.write(batch, self._placement)
+            else:
+                statuses += map(self._put_through_buffer, batch)
+        return statuses
+
+    def _put_through_buffer(self, item: Item) -> int:
+        self._check_fits(item)
+        parts = item.data, format.trailer(item)
+        return int(self._client.put_parts(mooncake_key(item.name), *parts, config=self._placement))
+
+    def _get_through_buffer(self, items: Sequence[Item]) -> list[ReadResult]:
+        def get(unread: Sequence[Item]) -> list[ReadResult | None]:
+            buffers = self._client.batch_get_buffer([mooncake_key(item.name) for item in unread])
+            return [
+                None if buffer is None else format.unpack(memoryview(buffer).cast("B"), item)
+                for item, buffer in zip(unread, buffers, strict=True)
+            ]
+
+        for item in itertools.filterfalse(self._direct.reaches, items):
+            self._check_fits(item)
+        return get_or_raise(get, self.has, items, _RETRY_SECONDS, _PEER_IS_SILENT)
+
+    def _check_fits(self, item: Item) -> None:
+        if (size := stored_bytes(item)) > self._spec["local_buffer_size"]:
+            raise OSError(
+                f"an object has {size} bytes: raise local_buffer_size to several times that"
+            )

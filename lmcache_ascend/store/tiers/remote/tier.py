@@ -102,6 +102,9 @@ class RemoteTier(Tier):
         """Drops a connection that cannot read. Raises if that leaves no time to make another."""
         if (connection := self._connection) is None:
             return False
+        if connection.reconnects_itself:
+            connection.check()
+            return True
         started_at = time.monotonic()
         try:
             connection.check()
@@ -136,6 +139,8 @@ def _capabilities(server: Spec) -> TierCapabilities:
     elif server.get("type") == "valkey":  # the client holds the GIL while it copies a whole batch
         workers, batch_bytes = server.get("num_workers"), 8 << 20
         max_reads = workers if isinstance(workers, int) and workers > 0 else max_reads
+    elif server.get("type") == "mooncake":  # a call spins as it waits, and TCP has one thread
+        max_reads, batch_bytes = 2 if server.get("protocol") == "tcp" else 4, 64 << 20
     return TierCapabilities(
         Medium.REMOTE,
         can_delete=True,
@@ -170,6 +175,7 @@ def _make_connection(server: Spec, seconds: float) -> Connection:
 
 def _make_purging_connection(server: Spec, seconds: float) -> Connection:
     lending_nothing = {**server, "global_segment_size": 0, "local_buffer_size": 0}
+    lending_nothing["protocol"] = "tcp"  # only the master is called, which needs no NPU
     return _make_direct_connection(lending_nothing, seconds) or _make_connection(server, seconds)
 
 

@@ -2,14 +2,21 @@
 
 import sys
 
-import pytest
-
 from lmcache_ascend.protocol.messages import Purge
-from lmcache_ascend.store.tiers import NoRoom, Owners
+from lmcache_ascend.store.tiers import Owners
 from lmcache_ascend.store.tiers.purge import open_and_survey
 from lmcache_ascend.store.tiers.remote.keys import mooncake_key
 from tests.store.tiers.remote.hosts import check_command, check_expired_copies_are_replaced
-from tests.store.tiers.remote.objects import INTACT, MIB, OWNER, make_tier, objects, read, reason
+from tests.store.tiers.remote.objects import (
+    INTACT,
+    MIB,
+    OWNER,
+    make_tier,
+    names,
+    objects,
+    read,
+    reason,
+)
 from tests.store.tiers.remote.purging import check_purges
 
 
@@ -34,9 +41,8 @@ def main(url):
     check_command(tier, borrowing)
     check_expired_copies_are_replaced(tier, borrowing)
 
-    with pytest.raises(NoRoom) as raised:
-        tier.write(objects(24, 4 * MIB))
-    assert raised.value.written < 17  # the 64 MiB that `tier` lends, and none from `command`
+    tier.write(items := objects(24, 4 * MIB))
+    assert sum(tier.has(names(items))) < 17  # the 64 MiB that `tier` lends, and none from `command`
 
 
 if __name__ == "__main__":

@@ -1,0 +1,128 @@
+"""Moves batches of objects between Mooncake and the pool, with no copy on the way."""
+
+import mmap
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lmcache_ascend.log import get_logger
+from lmcache_ascend.store.tiers import format
+from lmcache_ascend.store.tiers.base import Item, ReadResult, StillInUse
+from lmcache_ascend.store.tiers.items import BATCH_OBJECTS
+from lmcache_ascend.store.tiers.remote.keys import mooncake_key
+
+logger = get_logger(__name__)
+
+TRANSFER_FAILED = -800
+
+_ABSENT = -703, -704  # still being written, and not found
+# After 60 s Mooncake reports a transfer as failed, and leaves it running.
+_GIVES_UP_SECONDS = 59.0
+
+
+class DirectTransfers:
+    """Each call takes up to `BATCH_OBJECTS` items, all of which it `reaches`."""
+
+    def __init__(self, client: Any, protocol: str) -> None:
+        self._client, self._protocol = client, protocol
+        self._registered: dict[mmap.mmap, bool] = {}  # False if it was refused
+        self._lock, self._thread = threading.Lock(), threading.local()
+        self._in_use: list[object] = []  # by transfers that Mooncake has given up on
+        self._reads = self._read_plain, self._read_compressed  # what last worked comes first
+
+    def reaches(self, item: Item) -> bool:
+        """TCP takes any memory, RDMA what is registered, and Ascend only what ACL has allocated."""
+        if self._protocol != "rdma":
+            return self._protocol == "tcp"
+        pool = item.data.obj
+        return isinstance(pool, mmap.mmap) and all(map(self._register, (pool, self._trailers())))
+
+    def write(self, items: Sequence[Item], placement: Any) -> list[int]:
+        """Returns Mooncake's status for each."""
+        trailers = self._trailer_slots(items)
+        for item, trailer in zip(items, trailers, strict=True):
+            trailer[:] = format.trailer(item)
+        put = self._client.batch_put_from_multi_buffers
+        return self._transfer(put, items, *_in_two_parts(items, trailers), placement)
+
+    def read(self, items: Sequence[Item]) -> list[ReadResult | None]:
+        """None for an object that is there, but has an unusual length or did not arrive.
+
+        Mooncake fills several buffers only if they add up to the object, and one buffer only if it
+        is large enough. Trying one way and then the other spares asking the master for lengths.
+        """
+        usual, other = self._reads
+        results = usual(items)
+        if unread := [index for index, result in enumerate(results) if result is None]:
+            for index, result in zip(unread, other([items[i] for i in unread]), strict=True):
+                results[index] = result
+            if results[-1] is ReadResult.INTACT and unread[-1] == len(items) - 1:
+                self._reads = other, usual
+        return results
+
+    def _read_plain(self, items: Sequence[Item]) -> list[ReadResult | None]:
+        trailers, get = self._trailer_slots(items), self._client.batch_get_into_multi_buffers
+        lengths = self._transfer(get, items, *_in_two_parts(items, trailers))
+        return list(map(_judge, items, lengths, trailers))
+
+    def _read_compressed(self, items: Sequence[Item]) -> list[ReadResult | None]:
+        addresses, sizes = [_address(i.data) for i in items], [len(i.data) for i in items]
+        lengths = self._transfer(self._client.batch_get_into, items, addresses, sizes)
+        return [_judge(item, length, b"") for item, length in zip(items, lengths, strict=True)]
+
+    def _transfer(
+        self, call: Callable[..., list[int]], items: Sequence[Item], *arguments: object
+    ) -> list[int]:
+        started_at = time.monotonic()
+        statuses = call([mooncake_key(item.name) for item in items], *arguments)
+        if TRANSFER_FAILED in statuses and time.monotonic() - started_at > _GIVES_UP_SECONDS:
+            self._in_use += items, self._thread.__dict__.pop("trailers", None)
+            raise StillInUse("a host has stalled in the middle of a transfer")
+        return statuses
+
+    def _trailers(self) -> mmap.mmap:
+        """This thread's room for a batch's trailers. An object in the pool has none behind it."""
+        if not hasattr(self._thread, "trailers"):
+            self._thread.trailers = mmap.mmap(-1, BATCH_OBJECTS * format.TRAILER_2_BYTES)
+        trailers: mmap.mmap = self._thread.trailers
+        return trailers
+
+    def _trailer_slots(self, items: Sequence[Item]) -> list[memoryview]:
+        room, step = memoryview(self._trailers()), format.TRAILER_2_BYTES
+        return [room[n * step :][: format.trailer_bytes(i.name)] for n, i in enumerate(items)]
+
+    def _register(self, mapping: mmap.mmap) -> bool:
+        with self._lock:
+            if mapping not in self._registered:
+                status = self._client.register_buffer(_address(memoryview(mapping)), len(mapping))
+                self._registered[mapping] = not status
+                if status:
+                    logger.warning(
+                        "Mooncake cannot register the store's memory for RDMA (error %d), so each "
+                        "object is copied once more: check `ulimit -l`",
+                        status,
+                    )
+            return self._registered[mapping]
+
+
+def _in_two_parts(
+    items: Sequence[Item], trailers: Sequence[memoryview]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The addresses and the sizes of each object's bytes and trailer."""
+    parts = [(item.data, trailer) for item, trailer in zip(items, trailers, strict=True)]
+    return [list(map(_address, each)) for each in parts], [list(map(len, each)) for each in parts]
+
+
+def _judge(item: Item, length: int, overflow: bytes | memoryview) -> ReadResult | None:
+    """A negative `length` is Mooncake's error."""
+    if length < 0:
+        return ReadResult.MISSING if length in _ABSENT else None
+    return format.unpack_in_place(item, length, overflow)
+
+
+def _address(view: memoryview) -> int:
+    """Through numpy, since ctypes takes no read-only memory."""
+    return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
