@@ -21,7 +21,7 @@ from lmcache_ascend.testing.proxies import TcpProxy
 _HOST = "127.0.0.1"
 _LATENCY_SECONDS = 0.0005
 # Objects of 16 KiB, since the server and the pool must each hold all of them.
-_SHAPE = dataclasses.replace(
+SMALL_SHARDS = dataclasses.replace(
     TINY,
     model={**TINY.model, "num_hidden_layers": 1, "max_position_embeddings": 1 << 18}
     | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16},
@@ -39,17 +39,17 @@ def valkey(quick: bool) -> Iterator[Result]:
         return
     length = 16384 if quick else 131072
     prompts, tokens = new_prompts(4, length), 4 * length
-    sizes = 2 * _SHAPE.shards * _SHAPE.bytes_of(tokens), length + 8192, 8192
+    sizes = 2 * SMALL_SHARDS.shards * SMALL_SHARDS.bytes_of(tokens), length + 8192, 8192
     with (
         _server(program) as (port, client),
         closing(TcpProxy(port, None, _LATENCY_SECONDS)) as proxy,
     ):
         url = f"valkey://{_HOST}:{proxy.port}"
-        with new_host(_SHAPE, *sizes, remote_url=url) as (engine, store):
+        with new_host(SMALL_SHARDS, *sizes, remote_url=url) as (engine, store):
             for each in prompts:
                 engine.serve(each)
                 store.wait_until_idle()
-        with new_host(_SHAPE, *sizes, remote_url=url) as (engine, store):
+        with new_host(SMALL_SHARDS, *sizes, remote_url=url) as (engine, store):
             serve(engine, new_prompts(1, 4096))
             store.wait_until_idle()
             before = _commands(client)
@@ -59,7 +59,10 @@ def valkey(quick: bool) -> Iterator[Result]:
             engine.rig.add(new_prompts(1, 4096)[0], kv_transfer_params={"lmcache.skip_save": True})
             engine.settle()
             round_trips = proxy.round_trips
-    name, objects = f"four {length // 1024}k-token hits", _SHAPE.shards * tokens // CHUNK_TOKENS
+    name, objects = (
+        f"four {length // 1024}k-token hits",
+        SMALL_SHARDS.shards * tokens // CHUNK_TOKENS,
+    )
     yield compare(
         f"Restored of {name} from Valkey", "tokens", [restored], {"all": [tokens]}, at_least=1.0
     )

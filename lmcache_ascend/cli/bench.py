@@ -41,6 +41,7 @@ PARTS = {
     "compression": "compression",
     "tiers": "tiers",
     "valkey": "valkey",
+    "mooncake": "mooncake",
     "store_scale": "store_scale",
     "scaling": "scaling",
     "engine": "engine",
@@ -148,7 +149,7 @@ def _measure(part: str, quick: bool) -> Iterator[Result | str]:
 def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
     # The operator's settings would send the benchmark's KV to their store, disk and remote tiers.
     for name in list(os.environ):
-        if name.startswith("LMCACHE_") and name not in _KEPT_VARIABLES:
+        if name.startswith(("LMCACHE_", "MOONCAKE_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]
     os.environ.update(VLLM_NO_USAGE_STATS="1", LMCACHE_TRACK_USAGE="false")
     logging.basicConfig(stream=sys.stdout)  # for warnings that come before vLLM's own handler

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from pydantic import ByteSize, TypeAdapter
+from pydantic import TypeAdapter
 
 from lmcache_ascend.config import mooncake
 
@@ -19,7 +19,6 @@ UNSUPPORTED_SCHEMES = (
     *("external", "plugin", "hf", "hf3fs", "azure", "bigtable", "sagemaker-hyperpod", "unix"),
 )
 _DEFAULT_TTL_SECONDS = 86400
-_SIZE = TypeAdapter(ByteSize)
 
 
 class BadOption(Exception):
@@ -44,14 +43,14 @@ class _Options:
             raise BadOption(f"{keys[0]} must be a number") from None
 
     def size(self, key: str) -> int | None:
-        """In bytes. LMCache's and Mooncake's "GB" is 2**30 bytes, where pydantic's is 10**9."""
-        if not (text := self.text(key).strip()):
+        """In bytes. A "GB" is 2**30 of them, as in LMCache and Mooncake."""
+        if not (text := self.text(key).lower()):
             return None
-        binary = re.sub(r"(?i)([kmgt])i?b?$", r"\1iB", text)
-        with contextlib.suppress(ValueError, OverflowError):
-            size = int(float(text)) if text[-1].isdigit() else _SIZE.validate_python(binary)
-            if 0 <= size < 1 << 50 and "," not in text:
-                return int(size)
+        with contextlib.suppress(ValueError):
+            if found := re.fullmatch(r"\s*([\d.e+_]+)\s*([kmgt]?)(i?b|i)?\s*", text):
+                size = float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")
+                if size < 1 << 50:
+                    return int(size)
         raise BadOption(f"{key} must be a number of bytes, or a size such as 64GB")
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,11 @@ def search_paths() -> dict[str, str]:
         variable: os.pathsep.join(filter(None, (os.environ.get(variable), str(_INSTALLED / name))))
         for variable, name in (("PYTHONPATH", "python"), ("LD_LIBRARY_PATH", "rdma"))
     }
+
+
+def find_master() -> str | None:
+    folders = os.pathsep.join([str(_INSTALLED / "python/mooncake"), os.environ.get("PATH", "")])
+    return shutil.which("mooncake_master", path=folders)
 
 
 class MasterView:

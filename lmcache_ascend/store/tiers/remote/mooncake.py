@@ -1,6 +1,7 @@
 """A connection to Mooncake Store through its own client: LMCache's wheels lack their adapter."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from lmcache_ascend.config.remote_url import Spec
@@ -18,15 +19,15 @@ from lmcache_ascend.store.tiers.remote.connection import (
     stored_bytes,
 )
 from lmcache_ascend.store.tiers.remote.keys import mooncake_key, mooncake_pattern
-from lmcache_ascend.store.tiers.remote.mooncake_direct import TRANSFER_FAILED, DirectTransfers
+from lmcache_ascend.store.tiers.remote.mooncake_direct import (
+    PEER_IS_SILENT,
+    TRANSFER_FAILED,
+    DirectTransfers,
+)
 from lmcache_ascend.store.tiers.remote.mooncake_setup import start_client
 
 _NO_SPACE = -200  # the master's ordinary signal that it has begun to evict
 _RETRY_SECONDS = 1.0  # the master looks every 10 ms whether it should evict
-_PEER_IS_SILENT = (
-    "a host that lends memory does not answer. Unless one has just died, check that all hosts "
-    "reach each other's local_hostname, on any port"
-)
 
 
 class MooncakeConnection(Connection):
@@ -37,11 +38,12 @@ class MooncakeConnection(Connection):
     reconnects_itself = True
 
     def __init__(self, spec: Spec, seconds: float) -> None:
-        self._client, self._device = start_client(spec, seconds)
+        silent_seconds = math.ceil(seconds / 2)
+        self._client, self._device = start_client(spec, silent_seconds)
         from mooncake.store import ReplicateConfig
 
         self._spec = spec
-        self._direct = DirectTransfers(self._client, spec["protocol"])
+        self._direct = DirectTransfers(self._client, spec["protocol"], silent_seconds)
         # Mooncake would scatter a prefix over all hosts, and each host's death would break it.
         self._placement = ReplicateConfig()
         self._placement.preferred_segment = self._client.get_hostname()
@@ -71,7 +73,7 @@ class MooncakeConnection(Connection):
         for _ in attempts(_RETRY_SECONDS):
             statuses = self._put([items[index] for index in unwritten])
             if errors := set(statuses) - {0, _NO_SPACE}:
-                cause = f": {_PEER_IS_SILENT}" if TRANSFER_FAILED in errors else ""
+                cause = f": {PEER_IS_SILENT}" if TRANSFER_FAILED in errors else ""
                 raise ConnectionError(f"a write failed (error {min(errors)}){cause}")
             if not (unwritten := list(itertools.compress(unwritten, statuses))):
                 return
@@ -142,7 +144,7 @@ class MooncakeConnection(Connection):
 
         for item in itertools.filterfalse(self._direct.reaches, items):
             self._check_fits(item)
-        return get_or_raise(get, self.has, items, _RETRY_SECONDS, _PEER_IS_SILENT)
+        return get_or_raise(get, self.has, items, _RETRY_SECONDS, PEER_IS_SILENT)
 
     def _check_fits(self, item: Item) -> None:
         if (size := stored_bytes(item)) > self._spec["local_buffer_size"]:

@@ -16,7 +16,11 @@ from lmcache_ascend.store.tiers.remote.keys import mooncake_key
 
 logger = get_logger(__name__)
 
-TRANSFER_FAILED = -800
+TRANSFER_FAILED = -800  # also given at once for buffers that are longer than the object
+PEER_IS_SILENT = (
+    "a host that lends memory does not answer. Unless one has just died, check that all hosts "
+    "reach each other's local_hostname, on any port"
+)
 
 _ABSENT = -703, -704  # still being written, and not found
 # After 60 s Mooncake reports a transfer as failed, and leaves it running.
@@ -26,8 +30,9 @@ _GIVES_UP_SECONDS = 59.0
 class DirectTransfers:
     """Each call takes up to `BATCH_OBJECTS` items, all of which it `reaches`."""
 
-    def __init__(self, client: Any, protocol: str) -> None:
-        self._client, self._protocol = client, protocol
+    def __init__(self, client: Any, protocol: str, silent_seconds: float) -> None:
+        """A transfer that fails after `silent_seconds` is not tried again in another way."""
+        self._client, self._protocol, self._silent_seconds = client, protocol, silent_seconds
         self._registered: dict[mmap.mmap, bool] = {}  # False if it was refused
         self._lock, self._thread = threading.Lock(), threading.local()
         self._in_use: list[object] = []  # by transfers that Mooncake has given up on
@@ -78,9 +83,12 @@ class DirectTransfers:
     ) -> list[int]:
         started_at = time.monotonic()
         statuses = call([mooncake_key(item.name) for item in items], *arguments)
-        if TRANSFER_FAILED in statuses and time.monotonic() - started_at > _GIVES_UP_SECONDS:
+        seconds = time.monotonic() - started_at
+        if TRANSFER_FAILED in statuses and seconds > _GIVES_UP_SECONDS:
             self._in_use += items, self._thread.__dict__.pop("trailers", None)
-            raise StillInUse("a host has stalled in the middle of a transfer")
+            raise StillInUse(PEER_IS_SILENT)
+        if TRANSFER_FAILED in statuses and seconds >= self._silent_seconds:
+            raise ConnectionError(PEER_IS_SILENT)
         return statuses
 
     def _trailers(self) -> mmap.mmap:

@@ -46,8 +46,11 @@ class Device:
             self._thread.has_device = True
 
 
-def start_client(spec: Spec, seconds: float) -> tuple[Any, Device]:
-    """Lends this host's memory until the client is closed. Raises OSError with the cause."""
+def start_client(spec: Spec, seconds: int) -> tuple[Any, Device]:
+    """Lends this host's memory until the client is closed. Raises OSError with the cause.
+
+    A host that is silent for `seconds` counts as gone.
+    """
     for name, value in _variables(spec, seconds).items():
         os.environ.setdefault(name, value)
     spec = {"local_hostname": _address_towards(spec["master_server_addr"], seconds), **spec}
@@ -55,16 +58,15 @@ def start_client(spec: Spec, seconds: float) -> tuple[Any, Device]:
     return _set_up(spec)
 
 
-def _variables(spec: Spec, seconds: float) -> dict[str, str]:
+def _variables(spec: Spec, seconds: int) -> dict[str, str]:
     """For the store's process only. In an engine they would change its own Mooncake's transfers."""
-    silence = str(max(1, int(seconds / 2)))
     return {
         # A build for Ascend installs that transport whatever `protocol` says.
         **({"MC_FORCE_TCP": "1"} if spec["protocol"] == "tcp" else {}),
         "MC_STORE_CLIENT_SETUP_RETRIES": "2",
         # A host that has lost power says nothing, and holds up the tier until these pass.
-        "MC_TCP_PROGRESS_TIMEOUT_SEC": silence,
-        "MC_TCP_STATUS_TIMEOUT_SEC": silence,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": str(seconds),
+        "MC_TCP_STATUS_TIMEOUT_SEC": str(seconds),
         # All calls at once, with two transfers for each object, are more than the default 1,024.
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "8192",
     }
@@ -76,7 +78,7 @@ def _address_towards(master: str, seconds: float) -> str:
         return socket.gethostname()
     host, _, port = master.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), seconds / 2) as connection:
+        with socket.create_connection((host.strip("[]"), int(port)), seconds) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
         cause = error.strerror or error

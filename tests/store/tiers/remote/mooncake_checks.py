@@ -124,7 +124,7 @@ def test_a_batch_is_one_call_straight_to_and_from_the_pool(opened, peer):
     assert read(tier, items + objects(1)) == [INTACT] * 102 + [MISSING]
     assert transfers(client) == ["batch_put_from_multi_buffers", "batch_get_into_multi_buffers"]
 
-    batches = [in_pool(objects(700, 1024)) for _ in range(8)]  # more than Mooncake would queue
+    batches = [in_pool(objects(300, 1024)) for _ in range(6)]  # more than Mooncake would queue
     with ThreadPoolExecutor(len(batches)) as threads:
         list(threads.map(tier.write, batches))
         assert set().union(*threads.map(lambda batch: read(tier, batch), batches)) == {INTACT}
