@@ -1,4 +1,4 @@
-"""Measures what a lower tier delivers under load, with default settings. Here it is a paced disk."""
+"""Measures what a lower tier delivers under load, with default settings, first of all a disk."""
 
 import dataclasses
 import tempfile
@@ -96,7 +96,8 @@ def _long_hits(tier: TierUnderLoad, length: int) -> Result:
     ):
         serve(engine, new_prompts(1, 4096))
         restored = restored_tokens(serve(engine, prompts))
-    name = f"Restored of four {length // 1024}k-token hits at once, from a {tier.name} at 1.5 x prefill"
+    name = f"Restored of four {length // 1024}k-token hits at once"
+    name += f", from a {tier.name} at 1.5 x prefill"
     return compare(name, "tokens", [restored], {"all": [4 * length]}, at_least=1.0)
 
 
