@@ -14,6 +14,7 @@ from lmcache_ascend.testing.mooncake import find_master, search_paths
 _OWN_NETWORK = "unshare", "--map-root-user", "--net"
 _PROGRAM = """
 import sys
+import mooncake.store  # before the rig puts a stand-in in its place
 from lmcache_ascend.testing import simulation
 if not simulation.has_real_torch_npu():
     simulation.activate()
