@@ -25,6 +25,7 @@ from lmcache_ascend.bench.valkey import SMALL_SHARDS
 from lmcache_ascend.core.keys import OWNER_BYTES
 from lmcache_ascend.store.tiers.format import TRAILER_2_BYTES
 from lmcache_ascend.store.tiers.remote.keys import mooncake_key
+from lmcache_ascend.store.tiers.remote.mooncake_direct import WAITER_NICENESS
 from lmcache_ascend.testing.mooncake import MasterView, find_master, lending
 from lmcache_ascend.testing.network import SWITCH_ADDRESS, Host, Network
 
@@ -33,6 +34,7 @@ _SETTINGS = {"remote_url": f"mooncakestore://{_MASTER}"}
 _LENT_BYTES = 4 << 30
 # A quarter of the layers, so that memory holds every prompt and two cores can outrun the prefill.
 _QUARTER = dataclasses.replace(DEEPSEEK_V3, model={**DEEPSEEK_V3.model, "num_hidden_layers": 15})
+_NICED = "its own client, waiting at the priority of ours"
 _BATCH_KEYS = 128  # the chunks of a 32k-token prompt
 
 
@@ -53,13 +55,13 @@ def _measure(other: Host, quick: bool) -> Iterator[Result]:
         with _cluster(other):
             yield paced
 
-    yield _hit(other, length=4096 if quick else 16384, rounds=3 if quick else 9)
+    yield from _hit(other, length=8192 if quick else 16384, rounds=3 if quick else 9)
     yield from _master(other, count=20_480 if quick else 204_800)
     yield from _small_objects(other, length=16384 if quick else 131072)
     yield from under_load(TierUnderLoad("Mooncake host", _QUARTER, empty), quick)
 
 
-def _hit(other: Host, length: int, rounds: int) -> Result:
+def _hit(other: Host, length: int, rounds: int) -> Iterator[Result]:
     """Ours includes the lookup, the checksums and the engine's steps. Its own client only reads."""
     (tokens,), nbytes = new_prompts(1, length), DEEPSEEK_V3.bytes_of(length)
     size = DEEPSEEK_V3.bytes_of(CHUNK_TOKENS) + TRAILER_2_BYTES
@@ -86,22 +88,26 @@ def _hit(other: Host, length: int, rounds: int) -> Result:
                 raise Invalid("the hit did not come from the other host")
             return nbytes / seconds / 1e9
 
-        def own(threads: int, _: int) -> float:
+        def own(threads: int, niceness: int, _: int) -> float:
             def read(first: int) -> list[int]:
                 mine = keys[first::threads]
                 return client.batch_get_into(mine, addresses[first::threads], [size] * len(mine))
 
             start = time.monotonic()
-            with ThreadPoolExecutor(threads) as executor:
+            with ThreadPoolExecutor(threads, initializer=partial(os.nice, niceness)) as executor:
                 if {n for sizes in executor.map(read, range(threads)) for n in sizes} != {size}:
                     raise Invalid("Mooncake's own client did not read every object")
             return nbytes / (time.monotonic() - start) / 1e9
 
         trials: dict[str, Callable[[int], float]] = {"ours": ours}
-        trials |= {f"its own client, {n} batches at once": partial(own, n) for n in (1, 2, 4)}
+        trials["its own client, in one batch"] = partial(own, 1, 0)
+        trials["its own client, on two threads"] = partial(own, 2, 0)
+        trials[_NICED] = partial(own, 1, WAITER_NICENESS)
         rates = interleave(trials, rounds)
     name = f"A {length // 1024}k-token DeepSeek-V3 hit from another Mooncake host"
-    return compare(name, "GB/s", rates.pop("ours"), rates, at_least=0.8)
+    mine, niced = rates.pop("ours"), {_NICED: rates.pop(_NICED)}
+    yield compare(name, "GB/s", mine, rates, at_least=0.8)
+    yield compare(f"{name}, at equal priority", "GB/s", mine, niced)
 
 
 def _master(other: Host, count: int) -> Iterator[Result]:

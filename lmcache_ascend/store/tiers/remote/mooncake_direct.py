@@ -1,6 +1,7 @@
 """Moves batches of objects between Mooncake and the pool, with no copy on the way."""
 
 import mmap
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ PEER_IS_SILENT = (
 _ABSENT = -703, -704  # still being written, and not found
 # After 60 s Mooncake reports a transfer as failed, and leaves it running.
 _GIVES_UP_SECONDS = 59.0
+WAITER_NICENESS = 10
 
 
 class DirectTransfers:
@@ -81,6 +83,7 @@ class DirectTransfers:
     def _transfer(
         self, call: Callable[..., list[int]], items: Sequence[Item], *arguments: object
     ) -> list[int]:
+        self._lower_priority()
         started_at = time.monotonic()
         statuses = call([mooncake_key(item.name) for item in items], *arguments)
         seconds = time.monotonic() - started_at
@@ -90,6 +93,12 @@ class DirectTransfers:
         if TRANSFER_FAILED in statuses and seconds >= self._silent_seconds:
             raise ConnectionError(PEER_IS_SILENT)
         return statuses
+
+    def _lower_priority(self) -> None:
+        """A call spins while it waits, and would take the core of the thread that moves bytes."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._protocol == "tcp" and not is_main and not hasattr(self._thread, "niceness"):
+            self._thread.niceness = os.nice(WAITER_NICENESS)  # on Linux, of this thread alone
 
     def _trailers(self) -> mmap.mmap:
         """This thread's room for a batch's trailers. An object in the pool has none behind it."""

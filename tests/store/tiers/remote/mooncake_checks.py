@@ -128,6 +128,7 @@ def test_a_batch_is_one_call_straight_to_and_from_the_pool(opened, peer):
     with ThreadPoolExecutor(len(batches)) as threads:
         list(threads.map(tier.write, batches))
         assert set().union(*threads.map(lambda batch: read(tier, batch), batches)) == {INTACT}
+        assert threads.submit(os.nice, 0).result() > os.nice(0)  # a call spins while it waits
 
     (item,) = objects(1)
     for bad in filter(None, damaged(bytes(item.data) + format.trailer(item))):
