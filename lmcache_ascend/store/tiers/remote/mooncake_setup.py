@@ -19,6 +19,7 @@ from lmcache_ascend.config.remote_url import Spec
 
 _ACL_LIBRARY = "libascendcl.so"
 _ACL_ALREADY_INITIALISED = 100002
+_IGNORES_FORCED_TCP = "; before Mooncake 0.3.12, a build for Ascend needs protocol=ascend"
 _TRIAL_SECONDS = 120.0
 _ERROR_LINE = re.compile(r"^E\d{4} .*?\] (.*)", re.MULTILINE)  # as glog writes it
 _HARMLESS_ERROR = "Local segment descriptor not found"  # logged by every start
@@ -126,7 +127,8 @@ def _set_up(spec: Spec) -> tuple[Any, Device]:
         **({"tenant_id": spec["tenant_id"]} if "tenant_id" in spec else {}),
     )
     if status:
-        raise ConnectionError(f"its client does not start (error {status})")
+        cure = _IGNORES_FORCED_TCP if "MC_FORCE_TCP" in os.environ and _loaded_acl() else ""
+        raise ConnectionError(f"its client does not start (error {status}{cure})")
     return client, device
 
 
