@@ -148,10 +148,13 @@ def _prompt_length(tier: TierUnderLoad, rounds: int) -> Result:
     return compare(name, "us/token", large, costs, at_most=1.5)
 
 
+@contextmanager
 def _host(
     shape: Shape, pool_bytes: int, settings: dict[str, Any], step_tokens: int = 8192
-) -> AbstractContextManager[tuple[MeteredEngine, BenchStore]]:
-    return new_host(shape, pool_bytes, _DEVICE_TOKENS, step_tokens, **settings)
+) -> Iterator[tuple[MeteredEngine, BenchStore]]:
+    with new_host(shape, pool_bytes, _DEVICE_TOKENS, step_tokens, **settings) as (engine, store):
+        store.wait_until_idle()  # for the tier to open, as it would while a model loads
+        yield engine, store
 
 
 @contextmanager

@@ -42,6 +42,8 @@ class DirectTransfers:
 
     def reaches(self, item: Item) -> bool:
         """TCP takes any memory, RDMA what is registered, and Ascend only what ACL has allocated."""
+        if self._in_use:  # or a host that always stalls would cost the whole pool in time
+            return False
         if self._protocol != "rdma":
             return self._protocol == "tcp"
         pool = item.data.obj
@@ -88,7 +90,8 @@ class DirectTransfers:
         statuses = call([mooncake_key(item.name) for item in items], *arguments)
         seconds = time.monotonic() - started_at
         if TRANSFER_FAILED in statuses and seconds > _GIVES_UP_SECONDS:
-            self._in_use += items, self._thread.__dict__.pop("trailers", None)
+            self._in_use += items, self._trailers()
+            logger.warning("Mooncake has left a transfer running, so it gets the pool no more")
             raise StillInUse(PEER_IS_SILENT)
         if TRANSFER_FAILED in statuses and seconds >= self._silent_seconds:
             raise ConnectionError(PEER_IS_SILENT)

@@ -208,6 +208,9 @@ def test_a_silent_host_is_named_and_its_objects_are_not_called_damaged(opened, p
     lender.send_signal(signal.SIGSTOP)
     with pytest.raises(StillInUse):
         tier.read(in_pool(items))
+    lender.send_signal(signal.SIGCONT)
+    client = watched(tier)
+    assert (read(tier, items), set(transfers(client))) == ([INTACT] * 2, {"batch_get_buffer"})
 
 
 def test_each_failure_to_start_says_why_and_lets_other_threads_run(opened, master):
