@@ -30,7 +30,7 @@ from lmcache_ascend.testing.mooncake import MasterView, find_master, lending
 from lmcache_ascend.testing.network import SWITCH_ADDRESS, Host, Network
 
 _MASTER, _HTTP_PORT = f"{SWITCH_ADDRESS}:50051", 9003
-_SETTINGS = {"remote_url": f"mooncakestore://{_MASTER}"}
+_SETTINGS: dict[str, Any] = {"remote_url": f"mooncakestore://{_MASTER}"}
 _LENT_BYTES = 10 << 30  # so that nothing is evicted. Up to 7 GiB of it are touched
 # A quarter of the layers, so that memory holds every prompt and two cores can outrun the prefill.
 _QUARTER = dataclasses.replace(DEEPSEEK_V3, model={**DEEPSEEK_V3.model, "num_hidden_layers": 15})
