@@ -33,11 +33,9 @@ class Server:
         self._running = contextlib.ExitStack()
 
     def boot(self):
-        from lmcache_ascend.testing.rig import DEEPSEEK, Caches, Rig
-
         self.host.mend()
         self.store = self._running.enter_context(contextlib.closing(PrivateStore(0.5)))
-        settings = self.store.env | {
+        self._settings = settings = self.store.env | {
             "LMCACHE_REMOTE_URL": f"mooncakestore://{self._master.address}?global_segment_size=1GB",
             # With no model, computing is always faster than any tier.
             "LMCACHE_ASCEND_TIER_TIMEOUT": "4",
@@ -48,12 +46,16 @@ class Server:
         log = self._folder / f"{self.host.address}.log"
         self.process = LoggedProcess(command, log, os.environ | self._master.env | settings)
         self._running.callback(self.process.end, 0)
-        self.store.status()
+
+    def start_engines(self):
+        from lmcache_ascend.testing.rig import DEEPSEEK, Caches, Rig
+
+        self.store.status()  # or an engine would start one here, outside the host
         launch = {"tensor_parallel_size": 4, "data_parallel_size": 4, "data_parallel_size_local": 2}
         launch |= {"model": DEEPSEEK | {"num_hidden_layers": LAYERS}, "max_model_len": 640}
         launch |= {"caches": Caches(num_blocks=7, layers=LAYERS), "store_seconds": 30}
         self.engines = [
-            self._running.enter_context(Rig(environ=settings, **launch)) for _ in range(2)
+            self._running.enter_context(Rig(environ=self._settings, **launch)) for _ in range(2)
         ]
 
     def power_off(self):
@@ -103,6 +105,8 @@ def test_hosts_share_prompts_and_outlive_the_link_the_master_and_each_other(requ
 
         assert "master cannot be reached" in wait_until(first.problem, "the missing master")
         master.start()
+        for server in servers:
+            server.start_engines()
         check_sharing()
         # Sixteen ranks have held two prompts. Mooncake has each chunk once, as does each host.
         assert master.view.metric("allocated_bytes") // CHUNK_BYTES == 4
@@ -129,6 +133,7 @@ def test_hosts_share_prompts_and_outlive_the_link_the_master_and_each_other(requ
         second.power_off()
         assert first.serve(on_second) == 0
         second.boot()
+        second.start_engines()
         check_sharing()
         assert second.serve(on_first) == HIT
 

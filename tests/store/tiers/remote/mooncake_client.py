@@ -41,7 +41,8 @@ def main(url):
     check_command(tier, borrowing)
     check_expired_copies_are_replaced(tier, borrowing)
 
-    tier.write(items := objects(24, 4 * MIB))
+    for item in (items := objects(24, 4 * MIB)):
+        tier.write([item])
     assert sum(tier.has(names(items))) < 17  # the 64 MiB that `tier` lends, and none from `command`
 
 
