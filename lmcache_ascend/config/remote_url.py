@@ -87,7 +87,10 @@ def translate(url: str, extra_config: Mapping[str, Any] | None) -> tuple[Spec, l
     """Returns the spec and the unused options' names. The URL's query beats `extra_config`."""
     try:
         parts = urlsplit(url)
-        options = _Options({**(extra_config or {}), **dict(parse_qsl(parts.query))})
+        layers = [extra_config or {}, dict(parse_qsl(parts.query))]
+        if parts.scheme == "mooncakestore":
+            layers = [mooncake.with_one_name_each(layer) for layer in layers]
+        options = _Options({key: value for layer in layers for key, value in layer.items()})
         spec = _SCHEMES[parts.scheme](parts, options)
     except ValueError:
         raise BadOption("a port and a database must be numbers, after a host") from None
@@ -170,7 +173,6 @@ def _s3(url: SplitResult, options: _Options) -> Spec:
 
 
 def _mooncake(url: SplitResult, options: _Options) -> Spec:
-    options.left = mooncake.with_one_name_each(options.left)
     master = options.text("master_server_address").strip()
     if not (master or url.netloc):
         raise BadOption("mooncakestore:// needs a host, in the URL or in master_server_address")

@@ -24,7 +24,7 @@ from lmcache_ascend.config.values import Gib
 _DISK_FOLDER = "lmcache-ascend-v1"
 _PLACE_KEYS = (
     *("startup_nodes", "s3_endpoint", "s3_path", "master_server_addr", "base_path"),
-    *("host", "port", "database_id"),
+    *("host", "port", "database_id", "tenant_id"),
 )
 _CREDENTIALS = ("password", "secret", "token", "access_key", "api_key", "secret_key")
 _MIN_REMOTE_SECONDS = 8.0  # under the time after which the store calls a tier hung

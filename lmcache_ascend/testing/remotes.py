@@ -263,6 +263,9 @@ class Mooncake(RemoteServer):
         sizes = f"global_segment_size={64 << 20}&local_buffer_size={32 << 20}"
         self.url = f"mooncakestore://{self.address}?{sizes}"
         self.env |= search_paths()
+        if host == HOST:  # for clients that are not a store's, and to keep them on loopback
+            self.url += f"&local_hostname={HOST}"
+            self.env |= {"MC_TCP_BIND_ADDRESS": HOST, "MC_FORCE_TCP": "1"}
         self._command = [
             *(find_program("mooncake_master"), f"-rpc_address={host}", f"-rpc_port={self.port}"),
             *(f"-metrics_host={host}", f"-metrics_port={metrics_port}"),

@@ -96,6 +96,15 @@ def test_the_url_beats_extra_config_which_beats_the_variables_which_beat_the_fil
     assert found == ("tcp", 2 << 30, "etcd://a:1;b:2")
 
 
+def test_the_url_beats_a_prefixed_option_and_a_tenant_is_a_place_of_its_own():
+    def spec(url):
+        given = {"remote_url": url, "extra_config": {"mooncake_protocol": "rdma"}}
+        return tier_specs(load_settings(given, {}))[0]
+
+    assert spec("mooncakestore://m?protocol=tcp").arguments["server"]["protocol"] == "tcp"
+    assert spec("mooncakestore://m?tenant_id=a").place != spec("mooncakestore://m").place
+
+
 def test_the_file_alone_switches_nothing_on(environ):
     settings = load_settings({}, environ("not even JSON", url=""))
     assert not settings.has_lower_tier

@@ -77,6 +77,8 @@ class MooncakeConnection(Connection):
                 raise ConnectionError(f"a write failed (error {min(errors)}){cause}")
             if not (unwritten := list(itertools.compress(unwritten, statuses))):
                 return
+            if items[0] is CANARY:  # the store would take a tier that waits here for a hung one
+                break
         if items[0] is CANARY and not self._spec["global_segment_size"]:
             raise OSError("no host lends it memory: set global_segment_size on some")
         raise NoRoom(unwritten[0])
@@ -135,12 +137,17 @@ class MooncakeConnection(Connection):
         return int(self._client.put_parts(mooncake_key(item.name), *parts, config=self._placement))
 
     def _get_through_buffer(self, items: Sequence[Item]) -> list[ReadResult]:
+        """Lengths are asked for first, since the client allocates whatever is stored."""
+
         def get(unread: Sequence[Item]) -> list[ReadResult | None]:
-            buffers = self._client.batch_get_buffer([mooncake_key(item.name) for item in unread])
-            return [
-                None if buffer is None else format.unpack(memoryview(buffer).cast("B"), item)
-                for item, buffer in zip(unread, buffers, strict=True)
-            ]
+            by_key = {mooncake_key(item.name): item for item in unread}
+            results: dict[str, ReadResult | None] = dict.fromkeys(by_key, ReadResult.DAMAGED)
+            keys = [k for k in by_key if self._client.get_size(k) <= stored_bytes(by_key[k])]
+            buffers = self._client.batch_get_buffer(keys) if keys else []
+            for key, buffer in zip(keys, buffers, strict=True):
+                view = None if buffer is None else memoryview(buffer).cast("B")
+                results[key] = None if view is None else format.unpack(view, by_key[key])
+            return [results[mooncake_key(item.name)] for item in unread]
 
         for item in itertools.filterfalse(self._direct.reaches, items):
             self._check_fits(item)

@@ -38,11 +38,16 @@ class DirectTransfers:
         self._registered: dict[mmap.mmap, bool] = {}  # False if it was refused
         self._lock, self._thread = threading.Lock(), threading.local()
         self._in_use: list[object] = []  # by transfers that Mooncake has given up on
+        # Older builds report a failed transfer while its other parts still run. Mooncake gives no
+        # version, so this goes by a call that came with the cure, in 0.3.10.post2.
+        self._waits_for_all_parts = hasattr(client, "upsert_parts")
         self._reads = self._read_plain, self._read_compressed  # what last worked comes first
 
     def reaches(self, item: Item) -> bool:
         """TCP takes any memory, RDMA what is registered, and Ascend only what ACL has allocated."""
         if self._in_use:  # or a host that always stalls would cost the whole pool in time
+            return False
+        if not self._waits_for_all_parts:
             return False
         if self._protocol != "rdma":
             return self._protocol == "tcp"

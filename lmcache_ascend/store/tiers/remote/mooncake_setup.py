@@ -5,6 +5,7 @@ the whole store, so a child process tries it first. This module is also that chi
 """
 
 import ctypes
+import ipaddress
 import json
 import os
 import re
@@ -80,10 +81,12 @@ def _address_towards(master: str, seconds: float) -> str:
     host, _, port = master.rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), seconds) as connection:
-            return str(connection.getsockname()[0])
+            address = str(connection.getsockname()[0])
     except OSError as error:
         cause = error.strerror or error
         raise ConnectionError(f"the master cannot be reached ({cause})") from None
+    # Other hosts would take the loopback address of the master's own host for theirs.
+    return socket.gethostname() if ipaddress.ip_address(address).is_loopback else address
 
 
 def _try_in_child(spec: Spec) -> None:

@@ -121,7 +121,10 @@ class RemoteTier(Tier):
         try:
             connection.check()
         except Exception:
-            _close_in_background(connection)
+            if connection.reconnects_itself:
+                self._connection = connection
+            else:
+                _close_in_background(connection)
             raise
         return connection
 
@@ -175,7 +178,8 @@ def _make_connection(server: Spec, seconds: float) -> Connection:
 
 def _make_purging_connection(server: Spec, seconds: float) -> Connection:
     lending_nothing = {**server, "global_segment_size": 0, "local_buffer_size": 0}
-    lending_nothing["protocol"] = "tcp"  # only the master is called, which needs no NPU
+    # Only the master is called, but an older build for Ascend starts with no other transport.
+    lending_nothing["protocol"] = "ascend" if server.get("protocol") == "ascend" else "tcp"
     return _make_direct_connection(lending_nothing, seconds) or _make_connection(server, seconds)
 
 

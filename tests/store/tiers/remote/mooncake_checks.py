@@ -15,6 +15,7 @@ import pytest
 from lmcache_ascend.store.tiers import Item, NoRoom, StillInUse, format
 from lmcache_ascend.store.tiers.remote import mooncake_direct
 from lmcache_ascend.store.tiers.remote.keys import mooncake_key
+from lmcache_ascend.store.tiers.remote.mooncake import MooncakeConnection
 from lmcache_ascend.testing.mooncake import lending
 from lmcache_ascend.testing.network import SWITCH_ADDRESS, Network
 from lmcache_ascend.testing.remotes import Mooncake
@@ -137,12 +138,13 @@ def test_a_batch_is_one_call_straight_to_and_from_the_pool(opened, peer):
         tier.delete([item.name])
 
 
-@pytest.mark.parametrize("protocol", ["tcp", "rdma", "rdma, refused", "ascend"])
+@pytest.mark.parametrize("protocol", ["tcp", "tcp, old", "rdma", "rdma, refused", "ascend"])
 def test_plain_and_compressed_objects_mix_on_each_transport_s_route(opened, peer, protocol):
     """The bytes go by TCP. What differs is which of Mooncake's calls the tier makes."""
     tier = opened()
     client, direct = watched(tier), tier._connection._direct
     direct._protocol = protocol.partition(",")[0]
+    direct._waits_for_all_parts &= "old" not in protocol
     if "refused" in protocol:
         client.register_buffer.return_value = -1
     plain, shrunk = in_pool(compressible(3)), compressible(3)
@@ -185,6 +187,24 @@ def test_a_full_cluster_evicts_and_no_failure_takes_back_what_was_lent(opened, m
     tier.open()
     tier.write(kept[:2])
     assert tier._connection is connection and read(tier, kept[:3]) == [INTACT, INTACT, MISSING]
+
+
+def test_an_object_that_is_far_too_long_is_damaged_and_not_fetched(opened, peer):
+    tier, (item,) = opened(), objects(1)
+    client = watched(tier)
+    assert client.put(mooncake_key(item.name), bytes(24 * MIB)) == 0
+    assert read(tier, [item]) == [DAMAGED] and "batch_get_buffer" not in transfers(client)
+
+
+def test_a_client_whose_first_check_fails_keeps_lending(master, monkeypatch):
+    tier = make_tier(f"mooncakestore://{master.address}?global_segment_size={LENT}", seconds=4.0)
+    with contextlib.closing(tier):
+        with monkeypatch.context() as blip, pytest.raises(ConnectionError):
+            blip.setattr(MooncakeConnection, "check", mock.Mock(side_effect=ConnectionError))
+            tier.open()
+        connection = tier._connection
+        tier.open()
+        assert tier._connection is connection and master.view.lent_bytes() == LENT
 
 
 def test_a_prefix_stays_on_the_host_that_saved_it(opened, peer):

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lmcache_ascend.store.tiers.remote.mooncake_setup import Device, _set_up
+from lmcache_ascend.store.tiers.remote.mooncake_setup import Device, _address_towards, _set_up
 from lmcache_ascend.testing.mooncake import search_paths
 from lmcache_ascend.testing.remotes import find_program, unshare
 
@@ -49,6 +50,11 @@ def test_a_build_for_ascend_gets_a_device_on_each_thread_unless_tcp_is_forced(np
         device_after_select(99)
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     assert device_after_select(1) != 1
+
+
+def test_the_master_s_own_host_does_not_tell_others_to_use_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as master:
+        assert _address_towards(f"127.0.0.1:{master.getsockname()[1]}", 60) == socket.gethostname()
 
 
 def test_without_mooncake_no_wheel_is_advised_that_would_overwrite_an_image_s_build(monkeypatch):
