@@ -34,6 +34,8 @@ _SETTINGS: dict[str, Any] = {"remote_url": f"mooncakestore://{_MASTER}"}
 _LENT_BYTES = 10 << 30  # so that nothing is evicted. Up to 7 GiB of it are touched
 # A quarter of the layers, so that memory holds every prompt and two cores can outrun the prefill.
 _QUARTER = dataclasses.replace(DEEPSEEK_V3, model={**DEEPSEEK_V3.model, "num_hidden_layers": 15})
+# As when a model runs. An idle engine's polling takes as much CPU as Mooncake takes to receive.
+_STEP_SECONDS = 0.01
 _NICED = "its own client, waiting at the priority of ours"
 _BATCH_KEYS = 128  # the chunks of a 32k-token prompt
 
@@ -83,8 +85,15 @@ def _hit(other: Host, length: int, rounds: int) -> Iterator[Result]:
         def ours(_: int) -> float:
             store.wait_until_idle()
             before = store.status().counts.get("fetched_objects", 0)
-            seconds = engine.time_hit(tokens).seconds
-            if store.status().counts.get("fetched_objects", 0) - before != len(keys):
+            request, start = engine.request(tokens), time.monotonic()
+            engine.add(request)
+            while not request.computed:
+                engine.step()
+                time.sleep(0 if request.restored else _STEP_SECONDS)
+            seconds = time.monotonic() - start
+            engine.forget()
+            fetched = store.status().counts.get("fetched_objects", 0) - before
+            if (request.restored, fetched) != (length, len(keys)):
                 raise Invalid("the hit did not come from the other host")
             return nbytes / seconds / 1e9
 
