@@ -178,7 +178,9 @@ def _mooncake(url: SplitResult, options: _Options) -> Spec:
         raise BadOption("mooncakestore:// needs a host, in the URL or in master_server_address")
     if not re.search(r"://|:\d+$", master):
         master = _host_and_port(master or url.netloc, 50051)
-    protocol = options.text("protocol").lower() or "tcp"
+    protocol = options.text("protocol").strip().lower() or "tcp"
+    if not re.fullmatch(r"[a-z_]+", protocol):
+        raise BadOption("protocol must be one of Mooncake's, such as tcp, rdma or ascend")
     tenant = options.text("tenant_id").strip()
     return {
         "type": "mooncake",

@@ -118,6 +118,7 @@ def test_the_file_alone_switches_nothing_on(environ):
         ("[]", "does not hold an object"),
         ("[" * 50_000, "nested too deeply"),
         ({}, "needs a host"),
+        (ASCEND_STORE | {"protocol": "tcp."}, "protocol must be"),
         ({"master_server_address": "master:port"}, "must be numbers"),
         *(
             (ASCEND_STORE | {"global_segment_size": size}, r"mooncake.json\), global_segment_size")

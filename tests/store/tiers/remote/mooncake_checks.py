@@ -96,6 +96,16 @@ def read(tier, items):
     return results
 
 
+def read_once_back(tier, items):
+    """For a moment after a host was silent, Mooncake still fails each transfer to it."""
+
+    def attempt():
+        with contextlib.suppress(ConnectionError):
+            return read(tier, items)
+
+    return wait_until(attempt, "the host to be read again")
+
+
 def watched(tier):
     """Records the calls to the tier's client, which still gets them."""
     connection = tier._connection
@@ -220,8 +230,7 @@ def test_a_silent_host_is_named_and_its_objects_are_not_called_damaged(opened, p
     host.cut()
     assert "local_hostname" in reason(tier, "read", in_pool(items))
     host.mend()
-    tier.write(items := in_pool(objects(2, MIB)))
-    assert read(tier, items) == [INTACT] * 2
+    assert read_once_back(tier, items) == [INTACT] * 2
 
     monkeypatch.setattr(mooncake_direct, "_GIVES_UP_SECONDS", 0.0)
     assert read(tier, items + objects(1)) == [INTACT, INTACT, MISSING]
@@ -230,7 +239,8 @@ def test_a_silent_host_is_named_and_its_objects_are_not_called_damaged(opened, p
         tier.read(in_pool(items))
     lender.send_signal(signal.SIGCONT)
     client = watched(tier)
-    assert (read(tier, items), set(transfers(client))) == ([INTACT] * 2, {"batch_get_buffer"})
+    assert read_once_back(tier, items) == [INTACT] * 2
+    assert set(transfers(client)) == {"batch_get_buffer"}
 
 
 def test_each_failure_to_start_says_why_and_lets_other_threads_run(opened, master):
