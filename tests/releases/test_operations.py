@@ -7,6 +7,7 @@ import pytest
 from lmcache_ascend.cli import clear
 from lmcache_ascend.cli.findings import findings
 from lmcache_ascend.testing.rig import Caches, prompt
+from tests.files import num_files
 from tests.releases.helpers import HIT, LONG, eventually, needs, warm
 
 pytestmark = pytest.mark.slow
@@ -20,10 +21,6 @@ def with_disk(store, directory, **more):
         "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
         **more,
     }
-
-
-def num_files(directory):
-    return len(list(directory.rglob("*.kv")))
 
 
 def flood(rig, store):

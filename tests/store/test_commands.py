@@ -10,6 +10,7 @@ import pytest
 from lmcache_ascend.client.address import Address
 from lmcache_ascend.protocol.messages import Pin, Report
 from lmcache_ascend.testing.store import is_running, wait_until
+from tests.files import num_files
 from tests.store.peers import dense, prompt
 from tests.store.test_service import COMMAND
 
@@ -25,10 +26,6 @@ def run(*arguments, **env):
     )
     result.text = " ".join((result.stdout + result.stderr).split())
     return result
-
-
-def num_files(directory):
-    return len(list(directory.rglob("*.kv")))
 
 
 @pytest.fixture

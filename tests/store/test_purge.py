@@ -7,6 +7,7 @@ from lmcache_ascend.core.owners import Owners, model_of
 from lmcache_ascend.protocol.messages import Clear, Commit, Pin, Purge, Purged, Status
 from lmcache_ascend.store import cutoffs
 from lmcache_ascend.store.cutoffs import Clears
+from tests.files import num_files
 from tests.store.peers import PAGE, dense, hybrid, prompt
 
 A, B, C = (prompt(name, 4) for name in "abc")
@@ -21,10 +22,6 @@ def on_disk(local, tmp_path):
         return store
 
     return make
-
-
-def num_files(tmp_path):
-    return len(list(tmp_path.rglob("*.kv")))
 
 
 def counts(purged):

@@ -95,6 +95,7 @@ def test_valkey_names_a_missing_right_and_stays_in_use(opened, valkey):
     purge = "purge", Owners(), False
     for command, call in ("getrange", ["models"]), ("unlink", purge), ("scan", purge):
         valkey.run("ACL", "SETUSER", "default", f"-{command}")
+        tier.open()  # which finds out whether reads may use GETRANGE
         assert re.search(f"'{command}'.*grant.*{command.upper()}", reason(tier, *call))
         assert read(tier, items) == [INTACT] * 2
 
