@@ -32,7 +32,7 @@ from lmcache_ascend.testing.fake.streams import (  # noqa: F401
 # What a device reports, and so what vLLM fills when it is left to size its KV cache. Nothing
 # stops a benchmark from allocating more.
 _TOTAL_MEMORY_BYTES = 4 << 30
-_SOC_VERSIONS = {2: 220, 3: 250}
+_SOC_VERSIONS = {2: 220, 3: 250, 5: 260}
 
 config = SimpleNamespace(allow_internal_format=False)
 matmul = SimpleNamespace(allow_hf32=False, cube_math_type=None)
