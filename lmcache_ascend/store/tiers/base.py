@@ -77,6 +77,7 @@ class TierCapabilities:
     can_purge: bool = False  # it can find an owner's objects, and so has `purge`
     can_expire: bool = False  # it has `expire`
     can_compress: bool = False  # its `read` copes with an object that is stored shorter than `data`
+    read_seconds: float = 0.0  # a `read` may exceed `batch_bytes` if it should take no longer
 
     @property
     def can_clear(self) -> bool:

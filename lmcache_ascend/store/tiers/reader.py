@@ -29,7 +29,9 @@ class Source(NamedTuple):
 
 def batch_bytes(runner: TierRunner, fetch_bytes: int) -> int:
     can = runner.capabilities
-    return min(can.batch_bytes, fetch_bytes // (can.max_reads * _MIN_ROUNDS))
+    usual = min(can.batch_bytes, fetch_bytes // (can.max_reads * _MIN_ROUNDS))
+    by_speed = int((runner.speed.latest or 0) * can.read_seconds)
+    return max(usual, min(by_speed, fetch_bytes // can.max_reads))
 
 
 class TierReader:

@@ -203,6 +203,17 @@ def test_a_decode_engine_waits_while_the_prefill_engine_s_saves_keep_coming(worl
     assert found.end_chunk == 128 and world.clock.now > 3
 
 
+@pytest.mark.parametrize(("pages_per_second", "reads"), [(100, 128), (3250, 4), (1e9, 2)])
+def test_reads_grow_to_what_the_tier_moves_in_its_read_seconds(world, pages_per_second, reads):
+    tier = stored(world, LONG[:2], batch_bytes=PAGE, max_reads=2, read_seconds=0.01)
+    tier.latency, tier.read_rate = 0, pages_per_second * PAGE
+    rank = world.store(tier, pages=1024).rank()
+    assert rank.hit(LONG[0], **DEFAULTS)[0] == 128
+    tier.calls.clear()
+    assert rank.hit(LONG[1], **DEFAULTS)[0] == 128
+    assert tier.calls["read"] == reads
+
+
 def test_a_decode_engine_does_not_wait_for_a_tier_that_is_too_slow(world):
     store = world.store(at_speed(stored(world, LONG), 0.2), pages=1024)
     rank = store.rank()

@@ -1,5 +1,6 @@
 """Moves batches of objects between Mooncake and the pool, with no copy on the way."""
 
+import contextlib
 import mmap
 import os
 import threading
@@ -37,6 +38,9 @@ class DirectTransfers:
         self._client, self._protocol, self._silent_seconds = client, protocol, silent_seconds
         self._registered: dict[mmap.mmap, bool] = {}  # False if it was refused
         self._lock, self._thread = threading.Lock(), threading.local()
+        # One thread receives all that comes by TCP, so a second read at once would only spin. The
+        # reader whose turn has ended checks its objects meanwhile.
+        self._read_turn = threading.Lock() if protocol == "tcp" else contextlib.nullcontext()
         self._in_use: list[object] = []  # by transfers that Mooncake has given up on
         # Older builds report a failed transfer while its other parts still run. Mooncake gives no
         # version, so this goes by a call that came with the cure, in 0.3.10.post2.
@@ -79,12 +83,14 @@ class DirectTransfers:
 
     def _read_plain(self, items: Sequence[Item]) -> list[ReadResult | None]:
         trailers, get = self._trailer_slots(items), self._client.batch_get_into_multi_buffers
-        lengths = self._transfer(get, items, *_in_two_parts(items, trailers))
+        with self._read_turn:
+            lengths = self._transfer(get, items, *_in_two_parts(items, trailers))
         return list(map(_judge, items, lengths, trailers))
 
     def _read_compressed(self, items: Sequence[Item]) -> list[ReadResult | None]:
         addresses, sizes = [_address(i.data) for i in items], [len(i.data) for i in items]
-        lengths = self._transfer(self._client.batch_get_into, items, addresses, sizes)
+        with self._read_turn:
+            lengths = self._transfer(self._client.batch_get_into, items, addresses, sizes)
         return [_judge(item, length, b"") for item, length in zip(items, lengths, strict=True)]
 
     def _transfer(

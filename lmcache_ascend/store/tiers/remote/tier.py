@@ -151,6 +151,8 @@ def _capabilities(server: Spec) -> TierCapabilities:
         max_reads=max_reads,
         max_writes=min(4, max_reads),
         batch_bytes=batch_bytes,
+        # Mooncake's link idles at the end of each call, so few long calls beat many short ones.
+        read_seconds=0.06 if server.get("type") == "mooncake" else 0.0,
         can_purge=server.get("type") in _DIRECT_TYPES,
         # An adapter must be told an object's length to load it, and only a file's is at hand.
         can_compress=server.get("type") in _FILE_ADAPTERS or not _needs_adapter(server),
