@@ -65,7 +65,10 @@ void LogDma(emu_dma dma) {
 
 using namespace emu;
 
-aclError aclInit(const char*) { return ACL_SUCCESS; }
+// A process without the fake torch_npu gets its switches here.
+aclError aclInit(const char*) {
+    return emu_reset_switches() ? ACL_SUCCESS : ACL_ERROR_RT_PARAM_INVALID;
+}
 
 aclError aclrtSetDevice(int32_t device) {
     return Status([&] {
@@ -80,6 +83,9 @@ aclError aclrtGetDevice(int32_t* device) {
 }
 
 const char* aclrtGetSocName() {
+    if (values.chip == 5) {
+        return "Ascend950PR_9599";
+    }
     if (values.chip == 3) {
         return values.cores == 40 ? "Ascend910_9372" : "Ascend910_9391";
     }

@@ -21,7 +21,6 @@ struct Mark {
     std::shared_ptr<Stream> stream;
     uint64_t position = 0;  // reached once the stream has finished this many tasks
     int64_t queries = 0;
-    Error fault;
 };
 
 struct Task {
@@ -35,12 +34,12 @@ struct Stream {
     std::deque<Task> tasks;
     uint64_t queued = 0, finished = 0;
     std::thread::id runner;  // of the task that is running, if any
-    Error fault;
 };
 
 // Handles are never reused, so that a stale one is an error and not somebody else's stream.
 auto& streams = *new std::map<aclrtStream, std::shared_ptr<Stream>>;
 auto& events = *new std::map<aclrtEvent, std::shared_ptr<Mark>>;
+auto& faults = *new std::map<int32_t, Error>;  // by device: the first, which never goes away
 auto& taskFinished = *new std::condition_variable;
 uintptr_t nextHandle = 0x1000;
 
@@ -77,16 +76,15 @@ void RunUntil(Lock& lock, Stream& stream, uint64_t position);
 void RunTask(Lock& lock, Stream& stream, Task task) {
     if (task.kind == Task::kWait) {
         RunUntil(lock, *task.mark->stream, task.mark->position);
-    } else if (task.kind == Task::kRecord) {
-        task.mark->fault = std::exchange(stream.fault, {});
-    } else if (task.kind == Task::kCallback || stream.fault.code == ACL_SUCCESS) {
+    } else if (task.kind == Task::kCallback ||
+               (task.kind == Task::kSubmission && !faults.count(stream.device))) {
         lock.unlock();
         try {
             task.work();
             lock.lock();
         } catch (const Error& error) {
             lock.lock();
-            stream.fault = error;
+            faults.emplace(stream.device, error);
             ++values.faults;
         }
     }
@@ -111,14 +109,14 @@ void RunUntil(Lock& lock, Stream& stream, uint64_t position) {
     }
 }
 
-void ThrowFault(Error& fault) {
-    if (fault.code != ACL_SUCCESS) {
-        throw std::exchange(fault, {});
+void ThrowFault(int32_t device) {
+    if (auto fault = faults.find(device); fault != faults.end()) {
+        throw fault->second;
     }
 }
 
-// Drains the streams of a device, or of all if it is -1, and returns them.
-std::vector<std::shared_ptr<Stream>> DrainDevice(Lock& lock, int32_t device) {
+// Drains the streams of a device, or of all if it is -1.
+void DrainDevice(Lock& lock, int32_t device) {
     std::vector<std::shared_ptr<Stream>> drained;
     for (const auto& entry : streams) {
         if (device < 0 || entry.second->device == device) {
@@ -128,7 +126,6 @@ std::vector<std::shared_ptr<Stream>> DrainDevice(Lock& lock, int32_t device) {
     for (const auto& stream : drained) {
         RunUntil(lock, *stream, stream->queued);
     }
-    return drained;
 }
 
 bool TakeOne(std::atomic<int64_t>& remaining) { return remaining > 0 && remaining-- > 0; }
@@ -138,6 +135,7 @@ bool TakeOne(std::atomic<int64_t>& remaining) { return remaining > 0 && remainin
 void Submit(aclrtStream handle, aclError faultCode, std::function<void()> work) {
     Lock lock(mutex);
     auto stream = OwnStream(handle);
+    ThrowFault(stream->device);
     if (!TakeOne(values.fail_after)) {
         Require(!TakeOne(values.reject_copies), ACL_ERROR_RT_STREAM_TASK_FULL,
                 "refused on request");
@@ -155,6 +153,7 @@ void Drain(aclrtStream handle) {
     } else {
         auto stream = FindStream(handle);
         RunUntil(lock, *stream, stream->queued);
+        ThrowFault(stream->device);
     }
 }
 
@@ -170,8 +169,13 @@ void emu_enqueue(aclrtStream stream, void (*callback)(void*), void* argument) {
     });
 }
 
-void emu_drain(aclrtStream stream) {
-    Status([&] { Drain(stream); });
+aclError emu_drain(aclrtStream stream) {
+    return Status([&] { Drain(stream); });
+}
+
+void emu_recover() {
+    Lock lock(mutex);
+    faults.clear();
 }
 
 aclError aclrtCreateStream(aclrtStream* handle) {
@@ -199,7 +203,7 @@ aclError aclrtSynchronizeStream(aclrtStream handle) {
         auto stream = OwnStream(handle);
         ++values.syncs;
         RunUntil(lock, *stream, stream->queued);
-        ThrowFault(stream->fault);
+        ThrowFault(stream->device);
     });
 }
 
@@ -208,9 +212,8 @@ aclError aclrtSynchronizeDevice() {
         RequireNoCapture();
         Lock lock(mutex);
         ++values.syncs;
-        for (const auto& stream : DrainDevice(lock, CurrentDevice())) {
-            ThrowFault(stream->fault);
-        }
+        DrainDevice(lock, CurrentDevice());
+        ThrowFault(CurrentDevice());
     });
 }
 
@@ -234,7 +237,7 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream handle) {
     return Status([&] {
         Lock lock(mutex);
         auto stream = OwnStream(handle);
-        auto mark = std::make_shared<Mark>(Mark{stream, stream->queued + 1, 0, {}});
+        auto mark = std::make_shared<Mark>(Mark{stream, stream->queued + 1, 0});
         FindEvent(event) = mark;
         Push(*stream, {Task::kRecord, nullptr, mark});
         ++values.records;
@@ -260,7 +263,7 @@ aclError aclrtSynchronizeEvent(aclrtEvent event) {
         if (auto mark = FindEvent(event)) {
             values.syncs += mark->stream->finished < mark->position;  // only real waits count
             RunUntil(lock, *mark->stream, mark->position);
-            ThrowFault(mark->fault);
+            ThrowFault(mark->stream->device);
         }
     });
 }

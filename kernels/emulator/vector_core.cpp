@@ -53,7 +53,7 @@ thread_local Core* running = nullptr;
 
 uint64_t Padded(uint64_t bytes) { return (bytes + kUbUnit - 1) / kUbUnit * kUbUnit; }
 
-uint8_t* Global(uint64_t address, uint64_t bytes) {
+const Range& GlobalRange(uint64_t address, uint64_t bytes) {
     Grid& grid = running->grid;
     auto range = std::find_if(grid.recent.begin(), grid.recent.end(),
                               [&](const Range& known) { return known.Holds(address, bytes); });
@@ -61,7 +61,22 @@ uint8_t* Global(uint64_t address, uint64_t bytes) {
         range = grid.recent.begin() + grid.lookups++ % grid.recent.size();
         *range = KernelRange(grid.device, address, bytes);
     }
-    return reinterpret_cast<uint8_t*>(range->host + (address - range->start));
+    return *range;
+}
+
+const uint8_t* Readable(uint64_t address, uint64_t bytes) {
+    const Range& range = GlobalRange(address, bytes);
+    const uint64_t base = range.cached ? range.cached : range.host;
+    return reinterpret_cast<uint8_t*>(base + (address - range.start));
+}
+
+void Write(uint64_t address, const uint8_t* source, uint64_t bytes) {
+    const Range& range = GlobalRange(address, bytes);
+    for (const uint64_t base : {range.host, range.cached}) {
+        if (base) {
+            std::memcpy(reinterpret_cast<void*>(base + (address - range.start)), source, bytes);
+        }
+    }
 }
 
 // The bytes at `place`, for the operation that `pipe` has just issued.
@@ -125,12 +140,14 @@ uint32_t Launch(uint32_t cores, aclrtStream stream, std::function<void()> kernel
         }
         const bool move = !values.no_bytes, strict = values.strict;
         Submit(stream, ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, [=] {
+            Rule(values.faulty_kernel != 1, "the kernel faults on request");
             if (move) {
                 RunCores({device, cores, strict, {}, {}}, kernel);
             }
         });
         ++values.submissions;
         ++values.launches;
+        values.most_cores = std::max<int64_t>(values.most_cores, cores);
     });
 }
 
@@ -213,7 +230,7 @@ void CopyIn(Local target, uint64_t source, Rows rows) {
     const uint64_t padded = Padded(rows.bytes);
     for (uint32_t row = 0; row < rows.count; ++row) {
         uint8_t* local = Ub(kCopyIn, target, padded);
-        std::memcpy(local, Global(source, rows.bytes), rows.bytes);
+        std::memcpy(local, Readable(source, rows.bytes), rows.bytes);
         if (running->grid.strict) {
             std::memset(local + rows.bytes, kPoison, padded - rows.bytes);
         }
@@ -228,12 +245,11 @@ void CopyOut(uint64_t target, Local source, Rows rows) {
     const uint64_t number = core.pipes.Issue(kCopyOut);
     const uint64_t padded = Padded(rows.bytes);
     for (uint32_t row = 0; row < rows.count; ++row) {
-        uint8_t* global = Global(target, rows.bytes);
         const uint8_t* local = Ub(kCopyOut, source, padded);
         if (core.grid.strict) {
             core.grid.writes.Add(target, target + rows.bytes, core.index, number, core.pipes);
         }
-        std::memcpy(global, local, rows.bytes);
+        Write(target, local, rows.bytes);
         target += uint64_t{rows.bytes} + rows.targetGap;
         source.offset += padded + uint64_t{rows.sourceGap} * kUbUnit;
     }
@@ -249,7 +265,13 @@ void ReadGlobal(void* value, uint64_t source, uint32_t bytes) {
     Rule(source % bytes == 0, "a scalar read of global memory is misaligned");
     Rule(running->cacheInvalidated || !running->grid.strict,
          "a scalar read of global memory may be stale without DataCacheCleanAndInvalid");
-    std::memcpy(value, Global(source, bytes), bytes);
+    std::memcpy(value, Readable(source, bytes), bytes);
+    if (values.stale_cache == 2) {
+        thread_local std::map<uint64_t, uint64_t> firstRead;
+        auto [entry, isNew] = firstRead.try_emplace(source);
+        void* kept = &entry->second;
+        std::memcpy(isNew ? kept : value, isNew ? value : kept, bytes);
+    }
 }
 
 void InvalidateCache() { running->cacheInvalidated = true; }

@@ -51,7 +51,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "emu_forget": (None, c_void_p),
     "emu_kind_of": (c_int32, c_void_p),
     "emu_enqueue": (None, c_void_p, Callback, c_void_p),
-    "emu_drain": (None, c_void_p),
+    "emu_drain": (c_int32, c_void_p),
+    "emu_recover": (None,),
     "emu_count_copies": (None, c_int32, c_uint64, c_uint64),
     "emu_get": (c_int32, c_char_p, POINTER(c_int64)),
     "emu_set": (c_int32, c_char_p, c_int64),
@@ -114,8 +115,9 @@ class Emulator:
         self.lib.emu_reset_counters()
 
     def reset(self) -> None:
-        """Zeroes the counters, and sets the switches to their defaults and FAKE_NPU_SWITCHES."""
+        """As in a new process: no fault or count, and only the switches of FAKE_NPU_SWITCHES."""
         self.reset_counters()
+        self.lib.emu_recover()
         if not self.lib.emu_reset_switches():
             raise EmulatorError(
                 "FAKE_NPU_SWITCHES must look like chip=3,strict=1; the switches are "

@@ -14,6 +14,9 @@ RULES = """
 if(NOT CMAKE_BUILD_TYPE OR NOT CMAKE_GENERATOR STREQUAL "Unix Makefiles")
   message(FATAL_ERROR "CANN cannot build this way")
 endif()
+if(SOC_VERSION STREQUAL "ascend910_9363")
+  message(FATAL_ERROR "CANN 9.1 does not know this chip")
+endif()
 set(CMAKE_SKIP_RPATH TRUE)
 file(WRITE ${{ASCEND_CANN_PACKAGE_PATH}}/soc ${{SOC_VERSION}})
 function(ascendc_library name kind source)
@@ -55,8 +58,8 @@ def test_what_it_builds_is_found_and_copies(npu, cann, output):
     from lmcache_ascend.npu.probe import survey
 
     assert_fails("neither an A2 nor an A3", soc_version="ascend310p3")
-    assert build.main([]) == 0
-    assert (cann / "soc").read_text() == "ascend910b1"
+    assert build.main(["--soc-version", "Ascend910_9363"]) == 0
+    assert (cann / "soc").read_text() == "ascend910_9391"
     assert sorted(os.listdir(output)) == [build.KERNEL, build.LAUNCHER]
     dynamic = subprocess.check_output(["readelf", "-d", output / build.LAUNCHER], text=True)
     assert "path: [$ORIGIN]" in dynamic
@@ -80,9 +83,9 @@ def test_the_chip_is_given_or_asked_of_the_runtime_or_assumed(cann, output, monk
     source = 'extern "C" const char* aclrtGetSocName() { return "Ascend910_9382"; }'
     command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", cann / "lib64/libascendcl.so"]
     subprocess.run(command, input=source, text=True, check=True)
-    assert soc() == "ascend910_9382"
+    assert soc() == "ascend910_9391"
     monkeypatch.setenv("SOC_VERSION", "Ascend910B4")
-    assert soc() == "ascend910b4"
+    assert soc() == "ascend910b1"
     assert soc(soc_version="ascend910_9391") == "ascend910_9391"
 
 
@@ -106,6 +109,10 @@ def test_no_cmake(cann, output, monkeypatch, tmp_path):
 
 def test_the_older_910_is_not_taken_for_an_a2(cann, output):
     assert_fails("neither an A2 nor an A3", soc_version="Ascend910B")
+
+
+def test_an_a5_is_known_as_itself(cann, output):
+    assert_fails("is an A5", soc_version="Ascend950PR_9599")
 
 
 def test_an_output_that_cannot_be_written(cann, tmp_path):

@@ -57,6 +57,7 @@ struct Core {
 void Print(const char* name, aclError status) {
     const char* message = aclGetRecentErrMsg();
     std::printf("%s|%d|%s\n", name, status, message ? message : "");
+    emu_recover();
 }
 
 void Queue(std::function<void(Core&)> kernel, uint32_t cores = 1) {

@@ -13,6 +13,7 @@ from lmcache_ascend.npu.connector import NpuConnector
 from lmcache_ascend.npu.planes import GroupPlanes, Plane, SpacedPlane
 
 PAGE = mmap.PAGESIZE
+SEGMENT = 64 << 10  # the least that keeps every segment aligned for an A3
 WAYS = [
     ("direct", "kernel"),
     ("staged", "kernel"),

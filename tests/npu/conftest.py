@@ -6,11 +6,11 @@ import pytest
 @pytest.fixture
 def bench(npu):
     """`bench(route, copier, ...)` gives a `Bench` with small buffers, which ends with the test."""
-    from tests.npu.bench import PAGE, Bench, interleaved
+    from tests.npu.bench import SEGMENT, Bench, interleaved
 
     def make(route="auto", copier="auto", layout=None, num_blocks=64, mapped=True, **options):
         options = {"pool_bytes": 128 << 10, "buffer_bytes": 8192, **options}
-        options.setdefault("segment_bytes", max(PAGE, 32 << 10))
+        options.setdefault("segment_bytes", SEGMENT)
         layout = layout or interleaved()
         made = Bench(npu.device, layout, num_blocks, route=route, copier=copier, **options)
         benches.callback(made.close)

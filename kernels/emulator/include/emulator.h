@@ -19,7 +19,10 @@ int32_t emu_kind_of(const void* address);
 // Runs `callback` in stream order, on whichever thread drains the stream and with no lock held.
 void emu_enqueue(aclrtStream stream, void (*callback)(void*), void* argument);
 // Runs what is queued on `stream`, or on every stream if it is null. Counts as no synchronisation.
-void emu_drain(aclrtStream stream);
+// Returns the fault of that stream's device, if it has one.
+aclError emu_drain(aclrtStream stream);
+// Forgets every device's fault. On hardware, only a new process does.
+void emu_recover(void);
 
 // Counts copies made by a callback as `copies` DMAs that move `bytes` in all.
 void emu_count_copies(aclrtMemcpyKind kind, uint64_t copies, uint64_t bytes);

@@ -24,6 +24,7 @@ from lmcache_ascend.testing.fake import acl, shared_events
 Work = Callable[[], object]
 
 # Like torch_npu, `Stream()` hands out this many in rotation, so two may turn out to be one.
+# Those with a negative priority are a second pool of the same size.
 _POOL_SIZE = 32
 _EVENT_FLAGS = 3  # can be waited for, polled and recorded again
 
@@ -36,7 +37,8 @@ class _Device:
     def __init__(self) -> None:
         self.tasks: deque[Work] = deque()
         self.handles: dict[int, int] = {}  # by stream id; 0 is the default stream
-        self.rotation = itertools.cycle(range(1, _POOL_SIZE + 1))
+        firsts = 1, 1 + _POOL_SIZE
+        self.pools = [itertools.cycle(range(first, first + _POOL_SIZE)) for first in firsts]
         self.spare_events: list[int] = []
 
     def submit(self, task: Work) -> None:
@@ -96,7 +98,8 @@ class Stream:
         self._probe: Event | None = None
         with _lock:
             self._device = _devices[index]
-            self.stream_id = next(self._device.rotation) if stream_id is None else stream_id
+            pool = self._device.pools[priority < 0]
+            self.stream_id = next(pool) if stream_id is None else stream_id
             if self.stream_id not in self._device.handles:
                 self._device.handles[self.stream_id] = _create(index, "aclrtCreateStream")
         self._handle = self._device.handles[self.stream_id]
@@ -159,7 +162,7 @@ class Stream:
 
     def drain(self) -> None:
         """Runs what is queued, for an operator that needs it. Not counted as a wait by the host."""
-        _lib.emu_drain(self.npu_stream)
+        acl.check("emu_drain", self.npu_stream)
         _raise_failure(self._handle)
 
     @property
@@ -309,5 +312,6 @@ def reset() -> None:
         for handle in list(device.handles.values()):
             with contextlib.suppress(RuntimeError):
                 acl.call(index, "aclrtSynchronizeStream", handle)
+    _lib.emu_recover()
     _failures.clear()
     _thread.current.clear()

@@ -37,6 +37,11 @@ typedef enum {
 } aclrtMemcpyKind;
 typedef enum { ACL_MEM_MALLOC_HUGE_FIRST = 0 } aclrtMemMallocPolicy;
 typedef enum { ACL_HOST_REGISTER_MAPPED = 0 } aclrtHostRegisterType;
+typedef enum { ACL_RT_HAC_TYPE_AIV = 3 } aclrtHacType;
+typedef enum {
+    ACL_RT_HOST_MEM_MAP_NOT_SUPPORTED = 0,
+    ACL_RT_HOST_MEM_MAP_SUPPORTED = 1,
+} aclrtHostMemMapCapability;
 typedef enum {
     ACL_EVENT_RECORDED_STATUS_NOT_READY = 0,
     ACL_EVENT_RECORDED_STATUS_COMPLETE = 1,
@@ -60,6 +65,8 @@ aclError aclrtFreeHost(void* address);
 aclError aclrtHostRegister(void* host, uint64_t bytes, aclrtHostRegisterType type, void** mapped);
 aclError aclrtHostRegisterV2(void* host, uint64_t bytes, uint32_t flags);
 aclError aclrtHostGetDevicePointer(void* host, void** mapped, uint32_t flags);
+aclError aclrtHostMemMapCapabilities(uint32_t device, aclrtHacType user,
+                                     aclrtHostMemMapCapability* capability);
 aclError aclrtHostUnregister(void* host);
 aclError aclrtMemcpyAsync(void* target, size_t capacity, const void* source, size_t bytes,
                           aclrtMemcpyKind kind, aclrtStream stream);
