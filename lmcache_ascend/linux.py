@@ -9,17 +9,68 @@ import ctypes
 import fcntl
 import mmap
 import os
+import platform
+import re
 
+HUGE_PAGE_BYTES = 2 << 20
 MADV_HUGEPAGE = 14
 MFD_ALLOW_SEALING = 2
 MFD_HUGETLB = 4
 MFD_HUGE_2MB = 21 << 26
 
 _MFD_CLOEXEC = 1
+_PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, 2**64 - 1
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_RANGE = ctypes.c_void_p, ctypes.c_size_t
+_libc.munmap.argtypes = _libc.mlock.argtypes = _RANGE
+_libc.madvise.argtypes = *_RANGE, ctypes.c_int
+_libc.mmap.argtypes = *_RANGE, *[ctypes.c_int] * 3, ctypes.c_int64
+_libc.mmap.restype = ctypes.c_void_p
+
+
+class AlignedMapping:
+    """A shared mapping of part of a file, at an `address` that is a multiple of a huge page."""
+
+    def __init__(self, fd: int, start: int, length: int) -> None:
+        """Raises OSError. The caller must call `close`."""
+        self._room = round_up(length, HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES
+        self._window = _map(None, self._room, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+        self.address = round_up(self._window, HUGE_PAGE_BYTES)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        try:
+            _map(self.address, length, access, mmap.MAP_SHARED | _MAP_FIXED, fd, start)
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        _libc.munmap(self._window, self._room)
+
+
+def _map(address: int | None, length: int, access: int, flags: int, fd: int, start: int) -> int:
+    mapped: int = _libc.mmap(address, length, access, flags, fd, start)
+    if mapped == _MAP_FAILED:
+        raise last_error()
+    return mapped
+
+
+def advise(address: int, length: int, advice: int) -> None:
+    if _libc.madvise(address, length, advice):
+        raise last_error()
+
+
+def lock_pages(address: int, length: int) -> None:
+    """Keeps the pages in memory until they are unmapped. Raises OSError beyond `ulimit -l`."""
+    if _libc.mlock(address, length):
+        raise last_error()
+
+
+def version() -> tuple[int, ...]:
+    """Linux's major and minor version."""
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 def memfd_create(name: str, flags: int = 0) -> int:

@@ -43,9 +43,11 @@ print(*rank.load(prompt("a", 2)).tiers)
 WORKER = """
 import torch
 from lmcache_ascend.npu import probe
+from lmcache_ascend.store.process.pool import SharedPool
+pool = SharedPool(1 << 20)
 
 torch.empty(1 << 27, dtype=torch.uint8, device="npu")  # the fake maps large buffers from a memfd
-print({trial.problem for trial in probe.survey(torch.device("npu", 0), 1 << 20)})
+print({trial.problem for trial in probe.survey(torch.device("npu", 0), pool.fd, 1 << 20)})
 """
 
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from operator import attrgetter
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,7 +16,8 @@ from lmcache_ascend.bench.results import Result, compare, interleave
 from lmcache_ascend.bench.shapes import BLOCK_TOKENS, DEEPSEEK_V3
 from lmcache_ascend.bench.store import running_store
 from lmcache_ascend.npu import probe
-from lmcache_ascend.npu.batches import Route
+from lmcache_ascend.npu.routes import Route
+from lmcache_ascend.store.process.pool import SharedPool
 from lmcache_ascend.testing import emulator, is_simulated
 from lmcache_ascend.testing.device import Npu
 from lmcache_ascend.testing.rig import prompt
@@ -82,11 +84,12 @@ def _bytes_through_the_host() -> int:
 def routes(quick: bool) -> Iterator[Result]:
     """Each route and copier beside a plain copy. Only the fastest on a real NPU has a target."""
     npu, nbytes = Npu(), (32 if quick else 128) << 20
-    trials: dict[str, Any] = {
-        "routes": lambda _: probe.survey(npu.device, nbytes),
-        "plain": lambda _: _plain_copy_gbps(npu.device, nbytes),
-    }
-    samples = interleave(trials, rounds=3, warm_up=0)
+    with closing(SharedPool(nbytes)) as pool:
+        trials: dict[str, Any] = {
+            "routes": lambda _: probe.survey(npu.device, pool.fd, pool.size),
+            "plain": lambda _: _plain_copy_gbps(npu.device, nbytes),
+        }
+        samples = interleave(trials, rounds=3, warm_up=0)
     best = max(samples["routes"][0], key=lambda trial: trial.load_gbps)
     for taken in zip(*samples["routes"], strict=True):
         route, copier = taken[0].route, taken[0].copier

@@ -14,6 +14,8 @@ from lmcache_ascend.bench.results import Invalid
 from lmcache_ascend.bench.shapes import BLOCK_TOKENS, ModelCaches, Shape
 from lmcache_ascend.bench.store import BenchStore, wait_until
 from lmcache_ascend.config import Settings
+from lmcache_ascend.integration.vllm.worker import ConnectorWorker
+from lmcache_ascend.testing import is_simulated
 from lmcache_ascend.testing.rig import OURS, Request, Rig, prompt
 from lmcache_ascend.testing.rig.compat import since
 from lmcache_ascend.testing.rig.engine import add_request, has_work
@@ -126,9 +128,14 @@ class MeteredEngine:
         self._engine_cpu += clocks.thread_cpu() - start
         self.model_steps += model_ran
         time.sleep(model_seconds if model_ran else IDLE_STEP_SECONDS)
-        start = clocks.wall()
-        device.run(len(self.rig.workers))
-        self._device_seconds += clocks.wall() - start
+        self._run_device()
+        # A real device goes on with a load as the transfer thread queues more, whatever the steps.
+        while is_simulated() and (loading := [side for side in self._sides() if side.loads]):
+            start = clocks.thread_cpu()
+            for side in loading:
+                side.advance()
+            self._engine_cpu += clocks.thread_cpu() - start
+            self._run_device()
 
     def steps(self, count: int) -> None:
         for _ in range(count):
@@ -239,8 +246,16 @@ class MeteredEngine:
         return not (has_work(self.rig.core) or self._is_saving())
 
     def _is_saving(self) -> bool:
+        return any(side.saves for side in self._sides())
+
+    def _sides(self) -> list[ConnectorWorker]:
         sides = [worker.connector.worker for worker in self.rig.workers] if self._store else []
-        return any(side and side.saves for side in sides)
+        return [side for side in sides if side]
+
+    def _run_device(self) -> None:
+        start = clocks.wall()
+        device.run(len(self.rig.workers))
+        self._device_seconds += clocks.wall() - start
 
     def _meters(self) -> Cost:
         other_cpu = clocks.process_cpu() - clocks.thread_cpu()

@@ -37,6 +37,8 @@ class EngineSettings:
     blocking_loads: values.Flag = False  # load inside the step, not in the background
     route: values.RouteName = "auto"
     copier: values.CopierName = "auto"
+    copy_cores: values.Cores = 4  # vector cores for one launch of the kernel, at most
+    max_mapped_size: values.Gib = 64.0  # of the pool, for the direct route
     weights_id: values.Text | None = None
     kv_events: values.Flag = True  # add ours to vLLM's, if those are on
     strict: values.Flag = False  # a bug of ours raises, where it would switch caching off

@@ -125,6 +125,7 @@ ClassName = Annotated[Text, AfterValidator(lambda text: text if "." in text else
 Name = Annotated[str, Field(pattern=r"^(?-u)\w[\w.-]{0,63}$", description=_NAME), _AS_TEXT]
 Tokens = Annotated[int, Field(ge=0, le=1 << 20, description=_TOKENS.format(0)), _number()]
 ChunkTokens = Annotated[int, Field(ge=1, le=1 << 20, description=_TOKENS.format(1)), _number()]
+Cores = Annotated[int, Field(ge=1, le=1024, description="a whole number from 1 to 1024"), _number()]
 Gib = Annotated[float, Field(ge=0, le=1 << 20, description=_SIZE), _number(**_GIB_UNITS)]
 PoolGib = Annotated[
     float | Literal["auto"], Field(description=f"auto, or {_SIZE}"), PlainValidator(_pool_gib)

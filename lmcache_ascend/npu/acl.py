@@ -3,16 +3,20 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
 from ctypes import POINTER, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
 
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2  # aclrtMemcpyKind
+NOT_SUPPORTED = 207000
 
+_RUNTIME = "libascendcl.so"
 _REGISTER_MAPPED = 0
-_MAPPED_AND_PINNED = 0x2 | 0x10000000  # ACL_HOST_REG_MAPPED | ACL_HOST_REG_PINNED
+_PINNED = 0x10000000  # given alone, since newer drivers may refuse it beside MAPPED
+_VECTOR_CORES = 3  # aclrtHacType
 _CAPTURE_MODE_RELAXED = 2
 _ALREADY_REGISTERED = 507910
 
@@ -47,6 +51,8 @@ MEANINGS = {
     507910: "the memory is already registered",
     507911: "the memory is not registered",
 }
+# After one of these, torch_npu's streams have stopped for good, and only a new process helps.
+_FAULTS = {507010, 507013, 507014, 507015, 507018, 507034, 507035, 507053, 507054}
 
 # The last three are missing from older CANN releases.
 SIGNATURES: dict[str, tuple[type, ...]] = {
@@ -55,7 +61,7 @@ SIGNATURES: dict[str, tuple[type, ...]] = {
     "aclrtHostRegister": (c_void_p, c_uint64, c_int32, POINTER(c_void_p)),
     "aclrtHostUnregister": (c_void_p,),
     "aclrtHostRegisterV2": (c_void_p, c_uint64, c_uint32),
-    "aclrtHostGetDevicePointer": (c_void_p, POINTER(c_void_p), c_uint32),
+    "aclrtHostMemMapCapabilities": (c_uint32, c_int32, POINTER(c_int32)),
     "aclmdlRICaptureThreadExchangeMode": (POINTER(c_int32),),
 }
 
@@ -70,11 +76,6 @@ class AclError(RuntimeError):
         detail = " ".join((_library().aclGetRecentErrMsg() or b"").decode(errors="replace").split())
         super().__init__(f"{call} failed with ACL error {code} ({meaning}) {detail}".strip())
         self.code = code
-
-
-class Registration(NamedTuple):
-    device_address: int  # for kernels; DMAs take the host's address
-    ours: bool  # False if other code had registered the memory, and so will unregister it
 
 
 def describe(error: BaseException) -> str:
@@ -94,6 +95,12 @@ def is_device_error(error: BaseException) -> bool:
     return isinstance(error, AclError) or (isinstance(error, RuntimeError) and bool(is_torch_npus))
 
 
+def is_fault(described: str) -> bool:
+    """Whether an error with this text has ended the device's context, so that no retry can help."""
+    codes = re.findall(r"(?:error code is|ACL error) (\d+)", described)
+    return not _FAULTS.isdisjoint(map(int, codes))
+
+
 def check(call: str, status: int) -> None:
     """Raises AclError unless `status` is ACL_SUCCESS."""
     if status:
@@ -101,28 +108,41 @@ def check(call: str, status: int) -> None:
 
 
 def copy_async(target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
-    """Queues a DMA on the stream with that handle. Its host side must be pinned or registered."""
+    """Queues a DMA on the stream with that handle. Its host side must be pinned."""
     status = _library().aclrtMemcpyAsync(target, nbytes, source, nbytes, kind, stream)
     check("aclrtMemcpyAsync", status)
 
 
-def register(address: int, nbytes: int) -> Registration:
-    """Pins host memory, so that DMAs to it are asynchronous, and maps it for kernels.
+def pin(address: int, nbytes: int) -> bool:
+    """Registers host memory for asynchronous DMAs. The device is told nothing of its pages.
 
-    If the result is `ours`, the caller must call `unregister` before it unmaps the memory.
+    Returns whether the caller must call `unregister` before it unmaps the memory. That is left to
+    other code if other code had registered it.
     """
-    library = _library()
-    if hasattr(library, "aclrtHostRegisterV2"):
-        status = library.aclrtHostRegisterV2(address, nbytes, _MAPPED_AND_PINNED)
-        if status in (0, _ALREADY_REGISTERED) and (found := _mapped_address(address, nbytes)):
-            return Registration(found, ours=status == 0)
-        if status == 0:
-            unregister(address)
-        library.aclGetRecentErrMsg()  # clears the message, which would show in a later error
+    register = getattr(_library(), "aclrtHostRegisterV2", None)
+    status = register(address, nbytes, _PINNED) if register else NOT_SUPPORTED
+    if status == _ALREADY_REGISTERED:
+        _forget_error()
+        return False
+    check("aclrtHostRegisterV2", status)
+    return True
+
+
+def map_for_kernels(address: int, nbytes: int) -> int:
+    """Returns where kernels find this host memory. The caller must call `unregister` in the end."""
     mapped = c_void_p()
-    status = library.aclrtHostRegister(address, nbytes, _REGISTER_MAPPED, mapped)
+    status = _library().aclrtHostRegister(address, nbytes, _REGISTER_MAPPED, mapped)
     check("aclrtHostRegister", status)
-    return Registration(mapped.value or 0, ours=True)
+    return mapped.value or 0
+
+
+def kernels_reach_host(device: int) -> bool:
+    """Whether the driver says that vector cores can read and write mapped host memory."""
+    ask, answer = getattr(_library(), "aclrtHostMemMapCapabilities", None), c_int32()
+    if ask is None or ask(device, _VECTOR_CORES, answer):
+        _forget_error()
+        return False
+    return bool(answer.value)
 
 
 def unregister(address: int) -> None:
@@ -144,7 +164,7 @@ class OnDevice:
     def __enter__(self) -> None:
         has_device = _library().aclrtGetDevice(self._previous) == 0
         if not has_device:
-            _library().aclGetRecentErrMsg()
+            _forget_error()
             self._previous.value = self._index
         if not has_device or self._previous.value != self._index:
             self._set_device(self._index)
@@ -167,19 +187,22 @@ class OnDevice:
             exchange(self._mode)
 
 
-def _mapped_address(address: int, nbytes: int) -> int | None:
-    """Where the range is mapped, if it is mapped in one piece."""
-    first, last = c_void_p(), c_void_p()
-    find = _library().aclrtHostGetDevicePointer
-    if find(address, first, 0) or find(address + nbytes - 1, last, 0) or not first.value:
-        return None
-    return first.value if last.value == first.value + nbytes - 1 else None
+def runtime_path() -> str:
+    """The file from which this process has loaded the runtime."""
+    _library()
+    found = re.search(rf"/.*/{_RUNTIME}$", os.fsdecode(Path("/proc/self/maps").read_bytes()), re.M)
+    return found[0] if found else _RUNTIME
+
+
+def _forget_error() -> None:
+    """Reading the runtime's last message clears it. It would otherwise show in a later error."""
+    _library().aclGetRecentErrMsg()
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libascendcl.so")  # torch_npu has loaded it
-    keeping_the_gil = ctypes.PyDLL("libascendcl.so")
+    library = ctypes.CDLL(_RUNTIME)  # torch_npu has loaded it
+    keeping_the_gil = ctypes.PyDLL(_RUNTIME)
     library.aclGetRecentErrMsg.restype = ctypes.c_char_p
     for name, arguments in SIGNATURES.items():
         if hasattr(library, name):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from lmcache_ascend.core.labels import StrEnum
 from lmcache_ascend.npu.planes import GroupPlanes
 from lmcache_ascend.npu.pool import MappedPool
+from lmcache_ascend.npu.routes import Route
 
 # These bound the kernel's table. A batch takes no more once it has MAX_RANGES or MAX_BLOCKS, and
 # the last piece that it took added at most MAX_BLOCKS + 1 blocks.
@@ -21,14 +21,6 @@ MAX_BLOCK_IDS = 2 * MAX_BLOCKS + 1
 
 # Small DMAs are slow, so a copy is split only into pieces of at least 1/8 of a full batch.
 _MAX_PIECES_PER_BATCH = 8
-
-
-class Route(StrEnum):
-    """How bytes travel between the device and the pool. The values of the `route` setting."""
-
-    DIRECT = "direct"  # the kernel reads and writes the registered pool itself
-    STAGED = "staged"  # by DMA between a staging buffer and the registered pool
-    BOUNCE = "bounce"  # by DMA between a staging buffer and a bounce buffer, and by the CPU
 
 
 class Copy(NamedTuple):
@@ -79,7 +71,7 @@ class Batch:
         block_bytes = group.block_bytes
         first, begin = divmod(done, block_bytes)
         block_ids = copy.block_ids[first : -(-(done + nbytes) // block_bytes)]
-        packed = (pool.device_addresses[segment] or 0) + within if self.is_direct else self.nbytes
+        packed = pool.device_addresses[segment] + within if self.is_direct else self.nbytes
         last = self.ranges[-1] if self.ranges else None
         if (
             last
@@ -106,12 +98,12 @@ def split_into_batches(
     groups: Mapping[int, GroupPlanes],
     copies: Sequence[Copy],
     pool: MappedPool,
-    route: Route,
     capacity: int,
+    bounces: bool,
 ) -> list[Batch]:
     """Returns batches of at most `capacity` bytes that cover the copies.
 
-    They take `route`, except that bytes in an unregistered segment of the pool are bounced.
+    Each takes the route of its segments of the pool, unless `bounces` is set.
     """
     batches: list[Batch] = []
     filling: dict[Route, Batch] = {}
@@ -123,16 +115,16 @@ def split_into_batches(
             # Segments are registered one by one, so neither a DMA nor a kernel may run across two.
             segment, within = divmod(copy.offset + done, pool.segment_bytes)
             end = min(total, done + pool.segment_bytes - within)
-            its_route = Route.BOUNCE if pool.device_addresses[segment] is None else route
-            batch = filling.get(its_route)
+            route = Route.BOUNCE if bounces else pool.routes[segment]
+            batch = filling.get(route)
             if not (batch and (nbytes := _bytes_to_take(batch, done, end, block_bytes, capacity))):
-                batch = filling[its_route] = Batch(its_route)
+                batch = filling[route] = Batch(route)
                 batches.append(batch)
                 nbytes = _bytes_to_take(batch, done, end, block_bytes, capacity)
             batch.add(group, copy, done, nbytes, pool)
             done += nbytes
             if done < end:  # the batch is full
-                del filling[its_route]
+                del filling[route]
     return batches
 
 

@@ -18,7 +18,7 @@ FAILURE_NOTE = "failure.txt"
 LIBRARY_DIR = Path(__file__).resolve().parent / "lib"
 
 # A2 and A3 have the same vector core, and CANN's loader takes a library built for either.
-_DEFAULT_SOC = "ascend910b1"
+_A2, _A3 = "ascend910b1", "ascend910_9391"
 _DEFAULT_CANN = "/usr/local/Ascend/ascend-toolkit/latest"
 _TIMEOUT_SECONDS = 900
 
@@ -66,11 +66,7 @@ def _build(output: Path, soc_version: str | None) -> None:
     cann = find_cann()
     if cann is None:
         raise BuildError("CANN was not found: source its set_env.sh, which sets ASCEND_HOME_PATH")
-    soc = (soc_version or os.environ.get("SOC_VERSION") or _detect_soc(cann)).lower()
-    if not soc.startswith(("ascend910b", "ascend910_93")) or soc == "ascend910b":
-        raise BuildError(
-            f"{soc} is neither an A2 nor an A3: set SOC_VERSION to ascend910b1 or ascend910_9391"
-        )
+    soc = _family((soc_version or os.environ.get("SOC_VERSION") or _detect_soc(cann)).lower())
     # Without a driver, the linker needs CANN's stubs of the driver's libraries.
     stubs = cann / f"{platform.machine()}-linux" / "devlib"
     search = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(stubs)]))
@@ -91,6 +87,17 @@ def _build(output: Path, soc_version: str | None) -> None:
             os.replace(output / f"{name}.new", output / name)
 
 
+def _family(soc: str) -> str:
+    """The name to build for. CANN's rules do not know every chip, such as 9.1's ascend910_9363."""
+    if soc.startswith("ascend910_93"):
+        return _A3
+    if soc.startswith("ascend910b") and soc != "ascend910b":  # that one is the older 910
+        return _A2
+    if soc.startswith(("ascend950", "ascend910_95")):
+        raise BuildError(f"{soc} is an A5, for which there is no kernel yet: torch copies instead")
+    raise BuildError(f"{soc} is neither an A2 nor an A3: set SOC_VERSION to {_A2} or {_A3}")
+
+
 def _detect_soc(cann: Path) -> str:
     """Asks the runtime, in a process of its own: without a driver it may crash."""
     command = [sys.executable, "-c", _PRINT_SOC, str(cann / "lib64" / "libascendcl.so")]
@@ -99,7 +106,7 @@ def _detect_soc(cann: Path) -> str:
     except subprocess.TimeoutExpired:
         answer = ""
     names = [line for line in answer.split() if line.lower().startswith("ascend")]
-    return names[-1] if names else _DEFAULT_SOC
+    return names[-1] if names else _A2
 
 
 def _cmake(arguments: list[str], environ: dict[str, str]) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from lmcache_ascend.npu import acl, probe
-from lmcache_ascend.npu.batches import Copy, Route
+from lmcache_ascend.npu.batches import Copy
+from lmcache_ascend.npu.kernel import DEFAULT_CORES
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.pool import SEGMENT_BYTES, MappedPool
-from lmcache_ascend.npu.probe import CopyPathError
+from lmcache_ascend.npu.pool import MAX_MAPPED_BYTES, SEGMENT_BYTES, MappedPool
+from lmcache_ascend.npu.routes import AUTO, CopierKind, CopyPathError, allowed_paths
 from lmcache_ascend.npu.streams import (
     STAGING_BYTES,
-    CopierKind,
     CopyQueue,
     Direction,
     Event,
@@ -38,16 +38,20 @@ class NpuConnector:
     def __init__(
         self,
         groups: Mapping[int, GroupPlanes],
-        route: str = probe.AUTO,
-        copier: str = probe.AUTO,
+        route: str = AUTO,
+        copier: str = AUTO,
         *,
+        cores: int = DEFAULT_CORES,
+        max_mapped_bytes: int = MAX_MAPPED_BYTES,
+        holds_registration: bool = False,
         buffer_bytes: int = STAGING_BYTES,
         segment_bytes: int = SEGMENT_BYTES,
     ) -> None:
         """Allocates the streams and buffers, and chooses the fastest route and copier that work.
 
         `groups` are the caches, by KV cache group. `route` and `copier` are the settings of those
-        names. Raises CopyPathError if nothing works. The caller must call `close` in the end.
+        names. With `holds_registration`, no pool is registered before `register_pools` is called.
+        Raises CopyPathError if nothing works. The caller must call `close` in the end.
         """
         self._groups = dict(groups)
         self._num_blocks = {
@@ -56,21 +60,24 @@ class NpuConnector:
         }
         self._device = _device_of(groups)
         self._segment_bytes = segment_bytes
+        self._max_mapped_bytes = max_mapped_bytes
+        self.holds_registration = holds_registration
         self._pools: list[MappedPool] = []
         self._closed = False
-        allowed = probe.allowed_paths(route, copier)
         max_planes = max(len(group.planes) for group in groups.values())
         # A staging buffer need not be larger than the whole cache.
         cache_bytes = sum(n * groups[name].block_bytes for name, n in self._num_blocks.items())
         buffer_bytes = min(buffer_bytes, max(cache_bytes, _MIN_STAGING_BYTES))
         try:
             with acl.OnDevice(self._device.index):
+                allowed = allowed_paths(route, copier, self._device.index)
                 self._saves = CopyQueue(self._device, Direction.SAVE, buffer_bytes)
                 self._loads = CopyQueue(self._device, Direction.LOAD, buffer_bytes)
-                self.route, chosen = probe.choose(self._saves, self._loads, allowed, max_planes)
+                self.route, self.copier = probe.choose(self._saves, self._loads, allowed, cores)
+                streams = self._saves.streams + self._loads.streams
+                chosen = probe.make_copier(self.copier, streams, max_planes, cores)
         except (RuntimeError, OSError) as error:
             raise CopyPathError(f"cannot set up the copy path: {acl.describe(error)}") from error
-        self.copier = chosen.kind
         self._copiers = {CopierKind.TORCH: TorchCopier(), chosen.kind: chosen}
 
     def map_pool(self, fd: int, size: int) -> MappedPool:
@@ -79,10 +86,18 @@ class NpuConnector:
         The caller still owns `fd`. The pool is closed with the connector, if not before.
         """
         self._check_open()
-        register = self.route is not Route.BOUNCE
-        pool = MappedPool(fd, size, self._device.index, register, self._segment_bytes)
+        sizes = self._segment_bytes, self._max_mapped_bytes
+        pool = MappedPool(fd, size, self._device.index, self.route, *sizes)
+        if not self.holds_registration:
+            pool.register()
         self._pools = [*(other for other in self._pools if not other.closed), pool]
         return pool
+
+    def register_pools(self) -> None:
+        """Ends `holds_registration`, for the pools so far and for later ones."""
+        self.holds_registration = False
+        for pool in self._pools:
+            pool.register()
 
     def record_event(self) -> Event:
         """Returns an event behind the work queued so far on the calling thread's current stream.
@@ -99,8 +114,7 @@ class NpuConnector:
         overwrites one of the blocks. A bad copy raises ValueError, and nothing is queued.
         """
         self._check(pool, copies)
-        copier = self._copiers[self.copier]
-        return self._saves.submit(self._groups, pool, copies, after, self.route, copier)
+        return self._saves.submit(self._groups, pool, copies, after, self._copiers[self.copier])
 
     def load(
         self, pool: MappedPool, copies: Sequence[Copy], after: Event, fallback: bool = False
@@ -112,8 +126,8 @@ class NpuConnector:
         A bad copy raises ValueError, and nothing is queued.
         """
         self._check(pool, copies)
-        route, kind = (Route.BOUNCE, CopierKind.TORCH) if fallback else (self.route, self.copier)
-        return self._loads.submit(self._groups, pool, copies, after, route, self._copiers[kind])
+        copier = self._copiers[CopierKind.TORCH if fallback else self.copier]
+        return self._loads.submit(self._groups, pool, copies, after, copier, bounces=fallback)
 
     def close(self) -> None:
         """Waits a few seconds at most for queued copies, then frees the buffers and the pools.

@@ -8,19 +8,23 @@ import ctypes
 import os
 from array import array
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from ctypes import c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
 
-from lmcache_ascend.npu import acl, build
+from lmcache_ascend.npu import acl, build, canary
 from lmcache_ascend.npu.batches import MAX_BLOCK_IDS, MAX_RANGES, Batch
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Work
+from lmcache_ascend.npu.routes import CopierKind
+from lmcache_ascend.npu.streams import CopyStream, Direction, Work
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
+# The model needs the vector cores too, and a few of them are reported to fill the link to the host.
+DEFAULT_CORES = 4
+BYTES_PER_CORE = 256 << 10  # a smaller share would end sooner than its core has started
 
 _ABI = 2  # as in kernels/launcher.cpp
 _RANGE_WORDS = 6  # as in kernels/copy_planes.cpp
@@ -67,21 +71,43 @@ def _load_launcher() -> Callable[..., int]:
     return launch
 
 
+def check_direct(device: int) -> None:
+    """Raises KernelUnavailable unless the kernel has reached host memory in another process."""
+    if problem := _run_canary(device, reaches_host=True).problem:
+        raise KernelUnavailable(f"A trial process could not copy to host memory: {problem}.")
+
+
+def vector_cores(device: torch.device) -> int:
+    properties = torch.npu.get_device_properties(device)
+    return getattr(properties, "vector_core_num", None) or _MIN_VECTOR_CORES
+
+
+def _run_canary(device: int, reaches_host: bool) -> canary.Verdict:
+    return canary.run(acl.runtime_path(), str(find_library()), device, reaches_host)
+
+
 class KernelCopier:
     """Gathers or scatters a whole batch in one launch."""
 
     kind = CopierKind.KERNEL
 
     def __init__(
-        self, device: torch.device, streams: Collection[CopyStream], max_planes: int
+        self, streams: Sequence[CopyStream], max_planes: int, cores: int, bytes_per_core: int
     ) -> None:
         """Serves these streams, for groups of up to `max_planes`. Raises KernelUnavailable.
 
-        Make it on a thread whose device is set.
+        A launch takes a vector core for each `bytes_per_core`, and `cores` at most. Make it on a
+        thread whose device is set.
         """
+        device = streams[0].staging.device
         self._launch = _load_launcher()
-        properties = torch.npu.get_device_properties(device)
-        self._cores = getattr(properties, "vector_core_num", None) or _MIN_VECTOR_CORES
+        # A host that gives a second process no device still gets the kernel. On device memory it
+        # needs nothing of the driver that vllm-ascend's own kernels do not.
+        has_launched, problem = _run_canary(device.index, reaches_host=False)
+        if has_launched and problem:
+            raise KernelUnavailable(f"The kernel failed in a trial process: {problem}. {_CURE}")
+        self._cores = min(cores, vector_cores(device))
+        self._bytes_per_core = bytes_per_core
         words = MAX_RANGES * (_RANGE_WORDS + max_planes * _PLANE_WORDS) + MAX_BLOCK_IDS
         self._device_tables = torch.empty(len(streams), words, dtype=torch.int64, device=device)
         # Each stream has one table. The key is not the stream, which would keep its buffers alive.
@@ -112,7 +138,7 @@ class KernelCopier:
             table.fromlist(blocks.block_ids)
         status = self._launch(
             stream.handle,
-            self._cores,
+            min(self._cores, -(-batch.nbytes // self._bytes_per_core)),
             self._table_of[stream.staging_address],
             self._host_tables.add(table, transfer),
             len(table) * _WORD_BYTES,

@@ -13,18 +13,11 @@ import torch
 
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl, probe
-from lmcache_ascend.npu.batches import MAX_BLOCKS, Batch, BlockRange, Route
-from lmcache_ascend.npu.kernel import KernelCopier
+from lmcache_ascend.npu.batches import MAX_BLOCKS, Batch, BlockRange
+from lmcache_ascend.npu.kernel import DEFAULT_CORES
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
-from lmcache_ascend.npu.streams import (
-    STAGING_BYTES,
-    Copier,
-    CopierKind,
-    CopyStream,
-    Direction,
-    Event,
-)
-from lmcache_ascend.npu.torch_copier import TorchCopier
+from lmcache_ascend.npu.routes import AUTO, CopyPathError, Route, allowed_paths
+from lmcache_ascend.npu.streams import STAGING_BYTES, CopyStream, Direction, Event
 
 logger = get_logger(__name__)
 
@@ -53,8 +46,9 @@ class BlockMover:
         self,
         device: torch.device,
         max_planes: int,
-        copier: str = probe.AUTO,
+        copier: str = AUTO,
         buffer_bytes: int = STAGING_BYTES,
+        cores: int = DEFAULT_CORES,
     ) -> None:
         """Takes the first copier that the `copier` setting allows and that passes a trial.
 
@@ -62,19 +56,19 @@ class BlockMover:
         """
         self._device = device
         self._lock = threading.Lock()
-        kinds = [path.copier for path in probe.allowed_paths(Route.STAGED, copier)]
+        kinds = [path.copier for path in allowed_paths(Route.STAGED, copier, device.index)]
         problems = []
         with acl.OnDevice(device.index):
             self._stream = CopyStream(device, buffer_bytes, bounces=False)
             for kind in kinds:
                 try:
-                    self._copier = self._make_copier(kind, max_planes)
+                    self._copier = probe.make_copier(kind, [self._stream], max_planes, cores)
                     self._try_copier()
                     break
                 except Exception as error:
                     problems.append(f"[{kind}] {acl.describe(error).rstrip('.')}.")
             else:
-                raise probe.CopyPathError(f"KV cannot be copied. {' '.join(problems)}")
+                raise CopyPathError(f"KV cannot be copied. {' '.join(problems)}")
         self.copier = kind
         if problems:
             logger.warning("KV is copied with the slower %s copier. %s", kind, " ".join(problems))
@@ -105,11 +99,6 @@ class BlockMover:
         size = min(capacity // block_bytes, MAX_BLOCKS) * block_bytes or capacity
         total = len(blocks.block_ids) * block_bytes
         return ((start, min(size, total - start)) for start in range(0, total, size))
-
-    def _make_copier(self, kind: CopierKind, max_planes: int) -> Copier:
-        if kind is CopierKind.TORCH:
-            return TorchCopier()
-        return KernelCopier(self._device, [self._stream], max_planes)
 
     def _try_copier(self) -> None:
         """Only a real copy shows that a kernel works: CANN skips one that it cannot run."""

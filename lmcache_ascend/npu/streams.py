@@ -8,34 +8,41 @@ scatters while the other's DMA runs. A load takes these steps, and a save takes 
     staged   pool ---------------------------DMA--> staging buffer ---copier--> cache
     bounce   pool --CPU--> bounce buffer ----DMA--> staging buffer ---copier--> cache
 
-Direct and staged batches are all queued at once. A bounced batch waits on the host until a bounce
-buffer is free, and is queued by a later `Transfer.poll`.
+A save's direct and staged batches are all queued at once, so that the model can wait for them on
+the device. Other batches wait on the host, and are queued by a later `Transfer.poll`: a load's
+until few enough are on the device, and a bounced one until a bounce buffer is free.
 """
 
 import contextlib
 import ctypes
 import enum
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from lmcache_ascend.core.labels import StrEnum
 from lmcache_ascend.npu import acl
-from lmcache_ascend.npu.batches import Batch, Copy, Route, split_into_batches
+from lmcache_ascend.npu.batches import Batch, Copy, split_into_batches
 from lmcache_ascend.npu.planes import GroupPlanes
 from lmcache_ascend.npu.pool import MappedPool
+from lmcache_ascend.npu.routes import CopierKind, Route
 
 Event: TypeAlias = Any  # torch.npu.Event, which exists only once torch_npu is loaded
 
 # The size of a staging buffer, and so of a batch. It is large enough that a DMA's set-up does not
-# count, and small enough that a launch keeps the vector cores from the model for about 1 ms.
+# count, and small enough that a launch holds its vector cores for about 1 ms.
 STAGING_BYTES = 32 << 20
 
 _STREAMS_PER_QUEUE = 2
+# Loads are queued in parts of this many batches, two parts at a time. So whatever waits for the
+# whole device waits for 256 MiB at most, and one part runs while a poll queues the next.
+_BATCHES_PER_PART, _PARTS_ON_DEVICE = 4, 2
+# torch_npu hands out its streams in rotation, so the model or HCCL could get one of ours. Streams
+# of this priority come from another pool.
+_STREAM_PRIORITY = -1
 # After one error the rest of a stream's work may still run, so its event is queried again. An event
 # that keeps failing is on a stream that has stopped, and will never be reached.
 _MAX_EVENT_ERRORS = 16
@@ -49,13 +56,6 @@ _abandoned: list["CopyQueue"] = []
 class Direction(enum.Enum):
     SAVE = enum.auto()  # from the cache to the pool
     LOAD = enum.auto()  # from the pool to the cache
-
-
-class CopierKind(StrEnum):
-    """The values of the `copier` setting, fastest first."""
-
-    KERNEL = "kernel"
-    TORCH = "torch"
 
 
 class Work(Protocol):
@@ -86,6 +86,7 @@ class Transfer:
         self.direction = queue.direction
         self.nbytes = nbytes
         self.error: str | None = None  # the first failure, which may come before the end
+        self.is_fault = False  # the device's context has ended, so no retry can succeed
         self.ended = False
         self.pool = pool
         self.copier = copier
@@ -114,6 +115,7 @@ class Transfer:
 
     def fail(self, reason: str) -> None:
         self.error = self.error or reason
+        self.is_fault |= acl.is_fault(reason)
 
 
 class CopyStream:
@@ -124,7 +126,7 @@ class CopyStream:
     """
 
     def __init__(self, device: torch.device, buffer_bytes: int, bounces: bool = True) -> None:
-        self._torch_stream = torch.npu.Stream(device)
+        self._torch_stream = torch.npu.Stream(device, priority=_STREAM_PRIORITY)
         self.staging = torch.empty(buffer_bytes, dtype=torch.uint8, device=device)
         self.staging_address: int = self.staging.data_ptr()
         bounce_bytes = buffer_bytes if bounces else 1
@@ -164,22 +166,18 @@ class CopyStream:
         self._handle = self._torch_stream.npu_stream
 
 
-class _Waiting(NamedTuple):
-    """A batch that needs a bounce buffer."""
+class _Part:
+    """Batches of a transfer that are queued together: one that is bounced, or several others."""
 
-    transfer: Transfer
-    batch: Batch
-
-
-@dataclass
-class _InFlight:
-    """Work that is queued on the device: one bounced batch, or all of a transfer's others."""
-
-    transfer: Transfer
-    streams: list[CopyStream]
-    bounced: Batch | None = None
-    events: list[Event] = field(default_factory=list)  # behind the work, and not reached yet
-    errors: int = 0
+    def __init__(self, transfer: Transfer, batches: list[Batch]) -> None:
+        self.transfer = transfer
+        self.batches = batches
+        self.is_bounced = batches[0].route is Route.BOUNCE
+        self.nbytes = sum(batch.nbytes for batch in batches)
+        self.streams: list[CopyStream] = []  # those that it was queued on
+        self.events: list[Event] = []  # behind it on those streams, and not reached yet
+        self.errors = 0
+        transfer.parts += 1
 
 
 class CopyQueue:
@@ -189,10 +187,11 @@ class CopyQueue:
         self.device = device
         self.direction = direction
         self._is_load = direction is Direction.LOAD
-        self.streams = deque(CopyStream(device, buffer_bytes) for _ in range(_STREAMS_PER_QUEUE))
+        self.streams = [CopyStream(device, buffer_bytes) for _ in range(_STREAMS_PER_QUEUE)]
+        self._turns = itertools.cycle(range(_STREAMS_PER_QUEUE))
         self._buffer_bytes = buffer_bytes
-        self._in_flight: deque[_InFlight] = deque()
-        self._waiting: deque[_Waiting] = deque()
+        self._in_flight: deque[_Part] = deque()
+        self._waiting: deque[_Part] = deque()
 
     @property
     def is_idle(self) -> bool:
@@ -204,49 +203,47 @@ class CopyQueue:
         pool: MappedPool,
         copies: Sequence[Copy],
         after: Event,
-        route: Route,
         copier: Copier,
+        bounces: bool = False,
     ) -> Transfer:
         """Starts the copies behind the event `after`. The pool stays mapped until they have ended.
 
-        An error of the device is not raised, but becomes the transfer's `error`.
+        `bounces` ignores the pool's registration. An error of the device is not raised, but
+        becomes the transfer's `error`.
         """
-        batches = split_into_batches(groups, copies, pool, route, self._buffer_bytes)
+        batches = split_into_batches(groups, copies, pool, self._buffer_bytes, bounces)
         transfer = Transfer(self, pool, copier, after, sum(batch.nbytes for batch in batches))
         pool.acquire()
         transfer.parts += 1  # keeps the transfer from ending while it is being queued
-        at_once = []
-        for batch in batches:
-            if batch.route is Route.BOUNCE:
-                self._waiting.append(_Waiting(transfer, batch))
-                transfer.parts += 1
-            else:
-                at_once.append(batch)
+        others = [batch for batch in batches if batch.route is not Route.BOUNCE]
         with acl.OnDevice(self.device.index):
-            if at_once:
-                self._enqueue_all(transfer, at_once)
+            if self._is_load:
+                for first in range(0, len(others), _BATCHES_PER_PART):
+                    self._waiting.append(_Part(transfer, others[first : first + _BATCHES_PER_PART]))
+            elif others:
+                self._enqueue_part(_Part(transfer, others))
+            self._waiting.extend(_Part(transfer, [b]) for b in batches if b.route is Route.BOUNCE)
             # A bounced load begins with a slow copy by the CPU, which is left to `poll`.
-            if not self._is_load:
-                self._enqueue_waiting()
+            self._enqueue_waiting(may_bounce=not self._is_load)
         self._end_part(transfer)
         return transfer
 
     def advance(self) -> None:
-        """Completes the work that the device has finished, and queues the batches that now fit."""
+        """Completes the parts that the device has finished, and queues those that now fit."""
         with acl.OnDevice(self.device.index):
             # Oldest first, because an error shows at the first event that is checked after it.
             while self._in_flight and self._has_finished(self._in_flight[0]):
                 self._complete(self._in_flight.popleft())
-            self._enqueue_waiting()
+            self._enqueue_waiting(may_bounce=True)
 
     def fence(self, transfer: Transfer) -> None:
         """See `Transfer.fence`."""
         self.drop_waiting("its blocks were reused before it was queued", transfer)
         try:
             torch_stream = torch.npu.current_stream(self.device)
-            for work in self._in_flight:
-                if work.transfer is transfer:
-                    for event in work.events:
+            for part in self._in_flight:
+                if part.transfer is transfer:
+                    for event in part.events:
                         torch_stream.wait_event(event)
         except Exception as error:
             transfer.fail(acl.describe(error))
@@ -254,43 +251,52 @@ class CopyQueue:
     def drop_waiting(self, reason: str, only: Transfer | None = None) -> None:
         """Drops the waiting batches of one transfer, or of all, and fails their transfers."""
         everything, self._waiting = self._waiting, deque()
-        for waiting in everything:
-            if only in (None, waiting.transfer):
-                waiting.transfer.fail(reason)
-                self._end_part(waiting.transfer)
+        for part in everything:
+            if only in (None, part.transfer):
+                part.transfer.fail(reason)
+                self._end_part(part.transfer)
             else:
-                self._waiting.append(waiting)
+                self._waiting.append(part)
 
-    def _enqueue_all(self, transfer: Transfer, batches: list[Batch]) -> None:
-        """Queues direct or staged batches on the streams in turn."""
-        streams = list(self.streams)[: len(batches)]
-        self.streams.rotate(-len(batches))  # the next transfer carries on with the next stream
-        try:
-            for stream in streams:
-                stream.wait_event(transfer.after)
-            for index, batch in enumerate(batches):
-                self._enqueue(transfer, streams[index % len(streams)], batch)
-        except Exception as error:
-            transfer.fail(acl.describe(error))
-        self._track(_InFlight(transfer, streams))
-
-    def _enqueue_waiting(self) -> None:
-        """Queues waiting batches, oldest first, while a bounce buffer is free."""
+    def _enqueue_waiting(self, may_bounce: bool) -> None:
+        """Queues waiting parts, oldest first, while there is room for them."""
         while self._waiting:
-            transfer, batch = self._waiting[0]
-            if transfer.error is None:
-                stream = next((s for s in self.streams if not s.bounce_in_use), None)
-                if stream is None:
-                    return
-                stream.bounce_in_use = True
-                try:
-                    stream.wait_event(transfer.after)
-                    self._enqueue(transfer, stream, batch)
-                except Exception as error:
-                    transfer.fail(acl.describe(error))
-                self._track(_InFlight(transfer, [stream], bounced=batch))
+            part = self._waiting[0]
+            if part.transfer.error is not None:
+                self._end_part(part.transfer)
+            elif self._has_room(part, may_bounce):
+                self._enqueue_part(part)
+            else:
+                return
             self._waiting.popleft()
-            self._end_part(transfer)
+
+    def _has_room(self, part: _Part, may_bounce: bool) -> bool:
+        if part.is_bounced:
+            return may_bounce and not all(stream.bounce_in_use for stream in self.streams)
+        on_device = sum(other.nbytes for other in self._in_flight)
+        return on_device + part.nbytes <= _PARTS_ON_DEVICE * _BATCHES_PER_PART * self._buffer_bytes
+
+    def _enqueue_part(self, part: _Part) -> None:
+        streams = [self._take_stream(batch) for batch in part.batches]
+        part.streams = list(dict.fromkeys(streams))
+        try:
+            for stream in part.streams:
+                stream.wait_event(part.transfer.after)
+            for stream, batch in zip(streams, part.batches, strict=True):
+                self._enqueue(part.transfer, stream, batch)
+        except Exception as error:
+            part.transfer.fail(acl.describe(error))
+        self._track(part)
+
+    def _take_stream(self, batch: Batch) -> CopyStream:
+        if batch.is_direct:
+            # It has no DMA to overlap with, and a second stream would double the cores in use.
+            return self.streams[0]
+        if batch.route is Route.STAGED:
+            return self.streams[next(self._turns)]
+        stream = next(stream for stream in self.streams if not stream.bounce_in_use)
+        stream.bounce_in_use = True
+        return stream
 
     def _enqueue(self, transfer: Transfer, stream: CopyStream, batch: Batch) -> None:
         """Queues one batch's steps, as drawn at the top of this module."""
@@ -322,39 +328,38 @@ class CopyQueue:
             else:
                 ctypes.memmove(in_pool, in_bounce, span.nbytes)
 
-    def _track(self, work: _InFlight) -> None:
-        """Records an event behind the work on each of its streams, for `advance` to query."""
-        for stream in work.streams:
+    def _track(self, part: _Part) -> None:
+        """Records an event behind the part on each of its streams, for `advance` to query."""
+        for stream in part.streams:
             try:
-                work.events.append(stream.record_event())
+                part.events.append(stream.record_event())
             except Exception as error:
-                work.transfer.fail(acl.describe(error))
+                part.transfer.fail(acl.describe(error))
                 with contextlib.suppress(Exception):
                     stream.synchronize()  # without an event, only waiting shows that it is done
-        work.transfer.parts += 1
-        self._in_flight.append(work)
+        self._in_flight.append(part)
 
-    def _has_finished(self, work: _InFlight) -> bool:
-        while work.events:
+    def _has_finished(self, part: _Part) -> bool:
+        while part.events:
             try:
-                if not work.events[-1].query():
+                if not part.events[-1].query():
                     return False
-                work.events[-1].synchronize()  # returns at once, and reports what `query` does not
+                part.events[-1].synchronize()  # returns at once, and reports what `query` does not
             except Exception as error:
                 for other in self._in_flight:  # the runtime does not say whose work was at fault
                     other.transfer.fail(acl.describe(error))
-                work.errors += 1
-                if work.errors < _MAX_EVENT_ERRORS:
+                part.errors += 1
+                if part.errors < _MAX_EVENT_ERRORS:
                     return False
-            work.events.pop()
+            part.events.pop()
         return True
 
-    def _complete(self, work: _InFlight) -> None:
-        transfer = work.transfer
-        if work.bounced:
-            (stream,) = work.streams
+    def _complete(self, part: _Part) -> None:
+        transfer = part.transfer
+        if part.is_bounced:
+            (stream,), (batch,) = part.streams, part.batches
             if not self._is_load and transfer.error is None:
-                self._copy_on_host(transfer.pool, stream, work.bounced)
+                self._copy_on_host(transfer.pool, stream, batch)
             stream.bounce_in_use = False
         self._end_part(transfer)
 

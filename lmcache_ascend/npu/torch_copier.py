@@ -15,7 +15,8 @@ import torch
 
 from lmcache_ascend.npu.batches import Batch, BlockRange
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
-from lmcache_ascend.npu.streams import CopierKind, CopyStream, Direction, Work
+from lmcache_ascend.npu.routes import CopierKind
+from lmcache_ascend.npu.streams import CopyStream, Direction, Work
 
 _WORD = torch.int32.itemsize
 _MAX_UNITS_PER_ROW = 64

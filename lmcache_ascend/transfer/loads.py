@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lmcache_ascend.core.groups import by_engine_group
 from lmcache_ascend.core.transfers import Load
 from lmcache_ascend.log import get_logger
+from lmcache_ascend.npu import acl
 from lmcache_ascend.npu.connector import Copy, Event, MappedPool, NpuConnector, Transfer
 from lmcache_ascend.protocol.messages import Channel, ReleaseLease, Shard
 from lmcache_ascend.transfer.mapped_pools import MappedPools
@@ -60,6 +61,7 @@ class Loads:
         self._on_error = on_error
         self._pending: list[_PendingLoad] = []
         self._results: list[LoadResult] = []
+        self.is_stranded = False  # a load that must not fail has met a fault, so it can never end
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -74,7 +76,7 @@ class Loads:
         return [pending.pool for pending in self._pending]
 
     def start(self, load: Load, after: Event | None, may_fail: bool) -> None:
-        """Queues the copy. Unless it `may_fail`, it is retried until it succeeds."""
+        """Queues the copy. Unless it `may_fail`, it is retried until it succeeds or is stranded."""
         pending = _PendingLoad(load, after, self._clock(), may_fail)
         self._pending.append(pending)
         self._advance(pending)
@@ -106,15 +108,20 @@ class Loads:
             error = repr(exception)
         if error is None:
             return
+        is_fault = pending.transfer.is_fault if pending.transfer else acl.is_fault(error)
         pending.transfer = None
         pending.failed_attempts += 1
         self._stats.record(Metric.LOAD_ERRORS)
-        if pending.failed_attempts <= ATTEMPTS:
+        if is_fault:
+            logger.error("Loading KV failed, and the NPU needs a restart of the engine: %s", error)
+        elif pending.failed_attempts <= ATTEMPTS:
             logger.error("Attempt %d at loading KV failed: %s", pending.failed_attempts, error)
-        if pending.failed_attempts >= ATTEMPTS:
+        if is_fault or pending.failed_attempts >= ATTEMPTS:
             pending.retry_at = self._clock() + RETRY_SECONDS
             if pending.may_fail:
                 self._end(pending, succeeded=False)
+            elif is_fault:
+                self.is_stranded = True
 
     def _attempt(self, pending: _PendingLoad) -> str | None:
         """Starts or polls the copy, and returns its error if it has failed."""

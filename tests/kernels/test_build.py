@@ -55,7 +55,7 @@ def assert_fails(reason, **options):
 
 @pytest.mark.slow
 def test_what_it_builds_is_found_and_copies(npu, cann, output):
-    from lmcache_ascend.npu.probe import survey
+    from tests.npu.bench import survey
 
     assert_fails("neither an A2 nor an A3", soc_version="ascend310p3")
     assert build.main(["--soc-version", "Ascend910_9363"]) == 0
@@ -64,7 +64,7 @@ def test_what_it_builds_is_found_and_copies(npu, cann, output):
     dynamic = subprocess.check_output(["readelf", "-d", output / build.LAUNCHER], text=True)
     assert "path: [$ORIGIN]" in dynamic
     assert kernel.find_library() == output / build.LAUNCHER
-    assert {trial.problem for trial in survey(npu.device, 1 << 20)} == {None}
+    assert {trial.problem for trial in survey(npu.device)} == {None}
 
 
 @pytest.mark.slow

@@ -108,12 +108,13 @@ def test_native_names(real_torch_npu):
 
 
 def test_the_chips_numbers(real_torch_npu):
-    from lmcache_ascend.npu.probe import _A3_SOC_VERSIONS
+    from lmcache_ascend.npu.routes import _SOC_VERSIONS
 
     header = (real_torch_npu / "include/torch_npu/csrc/core/npu/NpuVariables.h").read_text()
     numbers = {name: int(number) for name, number in re.findall(r"(Ascend\w+) = (\d+)", header)}
-    assert numbers["Ascend910_9391"] == _A3_SOC_VERSIONS.start
-    assert [name for name in numbers if numbers[name] in _A3_SOC_VERSIONS] == ["Ascend910_9391"]
+    found = {chip: [n for n in numbers if numbers[n] in its] for chip, its in _SOC_VERSIONS.items()}
+    assert found == {"A2": ["Ascend910B1"], "A3": ["Ascend910_9391"], "A5": ["Ascend950"]}
+    assert [numbers[name] for (name,) in found.values()] == [r[0] for r in _SOC_VERSIONS.values()]
 
 
 @pytest.mark.parametrize(

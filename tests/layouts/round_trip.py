@@ -9,7 +9,7 @@ import torch
 from lmcache_ascend import linux
 from lmcache_ascend.core.groups import by_engine_group
 from lmcache_ascend.integration.lmcache.paged_cache import PagedCache
-from lmcache_ascend.npu import probe
+from lmcache_ascend.npu import routes
 from lmcache_ascend.npu.connector import Copy, NpuConnector
 
 BLOCKS_MOVED = 2  # of each group
@@ -51,7 +51,7 @@ def check_round_trip(groups, views, num_blocks, layers=None):
     assert any(not torch.equal(before[at], after[at]) for at in memories)
 
     in_lmcaches_order = [(None, "kernel"), (None, "torch")] if layers else []
-    for route, copier in [*probe.candidates(), *in_lmcaches_order]:
+    for route, copier in [*routes.candidates(), *in_lmcaches_order]:
         for at, memory in memories.items():
             memory.copy_(before[at])
         if route is None:

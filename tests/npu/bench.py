@@ -3,14 +3,17 @@
 import mmap
 import os
 import time
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lmcache_ascend import linux
+from lmcache_ascend.npu import probe
 from lmcache_ascend.npu.connector import NpuConnector
 from lmcache_ascend.npu.planes import GroupPlanes, Plane, SpacedPlane
+from lmcache_ascend.store.process.pool import SharedPool
 
 PAGE = mmap.PAGESIZE
 SEGMENT = 64 << 10  # the least that keeps every segment aligned for an A3
@@ -47,6 +50,11 @@ def finish(*transfers):
     deadline = time.monotonic() + 120
     while False in [transfer.poll() for transfer in transfers]:
         assert time.monotonic() < deadline, "a transfer never ended"
+
+
+def survey(device):
+    with closing(SharedPool(1 << 20)) as pool:
+        return probe.survey(device, pool.fd, pool.size)
 
 
 def wait_until(condition):

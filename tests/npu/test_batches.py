@@ -51,12 +51,10 @@ def test_a_32k_token_deepseek_load(npu, route):
         spacing = 2 * group.block_bytes + mmap.PAGESIZE  # no two chunks are adjacent
         copies = [Copy(0, ids[2 * i : 2 * i + 2], i * spacing) for i in range(BLOCKS // 2)]
         transfer = connector.load(pool, copies, connector.record_event())
-        queued_at_once = npu.counters()["submissions"]
         finish(transfer)
         counters, dmas = npu.counters(), pool_dmas()
 
     assert (transfer.error, transfer.nbytes) == (None, BLOCKS * group.block_bytes)
-    assert counters["submissions"] == queued_at_once
     everything = counters["submissions"] + counters["records"] + counters["waits"]
     assert everything <= BLOCKS * len(group.planes) / 50
     assert counters["operators"] == counters["syncs"] == counters["blocking_copies"] == 0

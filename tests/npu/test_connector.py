@@ -9,7 +9,7 @@ import torch
 from lmcache_ascend.npu import acl, build, kernel, probe
 from lmcache_ascend.npu.connector import Copy, CopyPathError, NpuConnector
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
-from tests.npu.bench import WAYS, finish
+from tests.npu.bench import WAYS, finish, survey
 
 COPIES = [Copy(0, range(40, 10, -1), 100)]
 
@@ -38,11 +38,10 @@ def test_it_picks_a_way_says_so_once_and_leaves_the_caches_alone(bench, logged):
     [
         ({}, None, "kernel", ""),
         ({"cores": 40}, None, "kernel", ""),
-        ({"old_runtime": 1}, None, "kernel", ""),
-        ({"already_registered": 1}, None, "kernel", ""),
-        ({"already_registered": 1, "old_runtime": 1}, "bounce", "kernel", "already registered"),
-        ({"refuse_register": 1}, "bounce", "kernel", "Linux newer than 5.10"),
-        ({"register_limit": 0}, "bounce", "kernel", "ulimit -l"),
+        ({"old_runtime": 1}, "bounce", "kernel", "CANN 8.5"),
+        ({"already_registered": 1}, "staged", "kernel", ""),
+        ({"refuse_register": 1}, "bounce", "kernel", "does not register"),
+        ({"register_limit": 0}, "bounce", "kernel", "out of memory"),
         ({"silent_launch": 1}, "staged", "torch", "rebuild it"),
         ({"silent_launch": 1, "refuse_register": 1}, "bounce", "torch", "rebuild it"),
     ],
@@ -86,6 +85,7 @@ def test_a_runtime_without_the_newer_calls(bench, monkeypatch):
 
     monkeypatch.setattr(acl, "_library", Cann81)
     b = bench("direct")
+    assert b.connector.route == "bounce"
     assert_works(b)
 
 
@@ -186,7 +186,7 @@ def test_a_bad_copy_is_refused_before_anything_is_queued(bench):
 
 @pytest.mark.slow
 def test_the_survey_times_every_way(npu):
-    trials = probe.survey(npu.device, 1 << 20)
+    trials = survey(npu.device)
     assert sorted(trial[:2] for trial in trials) == sorted(WAYS)
     assert [trial.problem for trial in trials] == [None] * len(WAYS)
     assert all(trial.save_gbps > 0 < trial.load_gbps for trial in trials)
@@ -196,5 +196,5 @@ def test_the_survey_times_every_way(npu):
 @pytest.mark.fake_npu
 def test_the_survey_says_why_not(npu):
     npu.set(silent_launch=1)
-    trials = probe.survey(torch.device("npu"), 1 << 20)
+    trials = survey(npu.device)
     assert all((trial.copier == "kernel") == ("wrong" in (trial.problem or "")) for trial in trials)

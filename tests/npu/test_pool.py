@@ -1,3 +1,4 @@
+import functools
 import mmap
 import os
 from pathlib import Path
@@ -7,10 +8,14 @@ import pytest
 from lmcache_ascend import linux
 from lmcache_ascend.npu.connector import Copy
 from lmcache_ascend.testing import emulator
-from tests.npu.bench import wait_until
+from tests.npu.bench import SEGMENT, wait_until
 
-SEGMENT = 32 << 10
-EVERYTHING = [Copy(0, range(64), 0)]  # four segments
+EVERYTHING = [Copy(0, range(128), 0)]  # four segments
+
+
+@pytest.fixture
+def bench(bench):
+    return functools.partial(bench, num_blocks=128, pool_bytes=4 * SEGMENT)
 
 
 def bounced_bytes():
@@ -40,7 +45,7 @@ def test_a_refused_segment_falls_back_alone(npu, bench, logged, route, switches,
     npu.reset_counters()
     b.check(b.save(EVERYTHING))
     assert bounced_bytes() == refused * SEGMENT
-    b.check(b.load([Copy(0, range(63, 0, -1), 5)]))
+    b.check(b.load([Copy(0, range(127, 0, -1), 5)]))
     assert sum(f"{refused} of the host pool's 4 segments" in line for line in logged) == 1
 
 

@@ -171,6 +171,8 @@ def test_a_failure_of_any_submission_is_reported(npu, bench, route, copier, dire
         if emulator.load().get(fault):
             break
         assert transfer.error is not None
+        assert transfer.is_fault == (fault == "fail_copies")
+        emulator.load().lib.emu_recover()
     assert submission >= 4
     npu.set(**{fault: 0})
     b.check(transfer)
@@ -185,7 +187,9 @@ def test_a_failure_of_any_submission_is_reported(npu, bench, route, copier, dire
         ({"reject_copies": 1}, "507002 (the stream's queue is full)"),
     ],
 )
-def test_an_error_has_its_meaning_and_a_plain_retry_mends_it(npu, bench, switches, meaning):
+def test_an_error_has_its_meaning_and_only_a_refusal_is_mended_by_a_retry(
+    npu, bench, switches, meaning
+):
     b = bench("direct")
     npu.set(**switches)
     failed = b.load(FIVE_BUFFERS)
@@ -193,7 +197,12 @@ def test_an_error_has_its_meaning_and_a_plain_retry_mends_it(npu, bench, switche
     assert meaning in failed.error
 
     npu.reset_counters()
-    b.check(b.load(FIVE_BUFFERS, fallback=True))
+    retry = b.load(FIVE_BUFFERS, fallback=True)
+    finish(retry)
+    if "reject_copies" in switches:
+        b.check(retry)
+    else:
+        assert retry.is_fault
     assert npu.counters()["launches"] == 0
 
 

@@ -36,8 +36,8 @@ def watch_for_other_threads():
 class PromptNpuConnector(NpuConnector):
     """Waits for the one real thread, whose speed would decide which route a copy takes."""
 
-    def __init__(self, *arguments):
-        super().__init__(*arguments, buffer_bytes=2**20)
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options, buffer_bytes=2**20)
 
     def map_pool(self, fd, size):
         pool = super().map_pool(fd, size)

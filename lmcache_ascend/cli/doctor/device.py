@@ -1,13 +1,27 @@
-"""The probe of the NPU: copies KV there and back by each route, and compares the bytes."""
+"""The probe of the NPU: copies KV there and back by each route, and compares the bytes.
 
-from collections.abc import Iterator
+Each route's trial has a process of its own, since a fault on the device would fail all later ones.
+"""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from lmcache_ascend.cli.doctor.findings import Finding, describe, info, problem, warning
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.cli.doctor.packages import NO_ENGINE
 from lmcache_ascend.config import Settings
 
+if TYPE_CHECKING:
+    from lmcache_ascend.npu.probe import Trial
+    from lmcache_ascend.npu.routes import CopyPath
+
 _NPU_BYTES, _FAKE_NPU_BYTES = 256 << 20, 8 << 20
+_CORE_COUNTS = 1, 2, 4, 8, 16
+_ENOUGH = 0.9  # of the best speed: more cores than reach this are better left to the model
+_TRIAL_SHARE = 0.4  # of the probe's time, so that a trial that hangs leaves some for the others
 CURE = (
     "Source CANN's set_env.sh. In a container, pass /dev/davinci* and mount the driver, as "
     "docker/run does. `npu-smi info` should list the device as healthy and free."
@@ -25,36 +39,97 @@ def check(settings: Settings, options: Options) -> Iterator[Finding]:
         is_absent = isinstance(error, ModuleNotFoundError)
         yield problem("chip", describe(error), NO_ENGINE if is_absent else CURE)
         return
-    from lmcache_ascend.npu import kernel, probe
+    from lmcache_ascend.npu import kernel, routes
 
     is_fake = getattr(torch_npu, "IS_FAKE", False)
     yield info("chip", f"{chip}, simulated: no speed below is an NPU's" if is_fake else chip)
-    copiers = {"kernel", "torch"}
+    paths = routes.candidates()
     try:
         yield info("kernel library", kernel.find_library())
     except kernel.KernelUnavailable as error:
-        copiers.remove("kernel")
+        paths = [path for path in paths if path.copier != "kernel"]
         yield warning("kernel library", str(error), "Until then, torch operators copy more slowly.")
 
-    nbytes = _FAKE_NPU_BYTES if is_fake else _NPU_BYTES
-    trials = probe.survey(torch.device("npu", options.device), nbytes)
-    usable = [
-        f"{trial.route}, {trial.copier}"
-        for trial in trials
-        if not trial.problem
-        and settings.route in ("auto", trial.route)
-        and settings.copier in ("auto", trial.copier)
-    ]
-    for trial in (trial for trial in trials if trial.copier in copiers):
-        name = f"{trial.route}, {trial.copier}"
+    nbytes, working = _FAKE_NPU_BYTES if is_fake else _NPU_BYTES, []
+    for path in paths:
+        (trial,) = _in_own_process(path, [settings.copy_cores], nbytes, options)
         if trial.problem:
-            yield warning(name, trial.problem, "Remove that cause, or leave it to another route.")
+            cure = "Remove that cause, or leave it to another route."
+            yield warning(", ".join(path), trial.problem, cure)
         else:
+            working.append(path)
             speeds = f"save {trial.save_gbps:.2f} GB/s, load {trial.load_gbps:.2f} GB/s"
-            yield info(name, f"byte-exact, {speeds}")
-    if usable:
-        yield info("engines will use", usable[0])
-    else:
-        is_forced = any(not trial.problem for trial in trials)
-        cure = "Unset LMCACHE_ASCEND_ROUTE and LMCACHE_ASCEND_COPIER." if is_forced else CURE
+            yield info(", ".join(path), f"byte-exact, {speeds}")
+
+    try:
+        allowed = routes.allowed_paths(settings.route, settings.copier, options.device)
+    except routes.CopyPathError:
+        allowed = []
+    if not (chosen := next((path for path in allowed if path in working), None)):
+        cure = "Unset LMCACHE_ASCEND_ROUTE and LMCACHE_ASCEND_COPIER." if working else CURE
         yield problem("engines will use", "no route that the settings allow works", cure)
+        return
+    yield info("engines will use", ", ".join(chosen))
+    if chosen.copier == "kernel":
+        most = kernel.vector_cores(torch.device("npu", options.device))
+        counts = sorted({min(count, most) for count in (*_CORE_COUNTS, settings.copy_cores, most)})
+        trials = _in_own_process(chosen, counts, nbytes, options)
+        yield from recommend_cores(dict(zip(counts, trials, strict=True)), settings.copy_cores)
+
+
+def recommend_cores(trials: "dict[int, Trial]", in_use: int) -> Iterator[Finding]:
+    """`trials` are by their number of vector cores."""
+    if failed := [count for count, trial in trials.items() if trial.problem]:
+        detail = f"with {failed[0]}: {trials[failed[0]].problem}"
+        yield warning("vector cores", detail, f"Keep LMCACHE_ASCEND_COPY_CORES at {in_use}.")
+        return
+    speeds = {count: trial.load_gbps for count, trial in trials.items()}
+    listed = ", ".join(f"{count}: {gbps:.2f}" for count, gbps in speeds.items())
+    yield info("load by vector cores", f"{listed} GB/s")
+    fewest = min(count for count in speeds if speeds[count] >= _ENOUGH * max(speeds.values()))
+    detail = f"{fewest}, the fewest that reach {_ENOUGH:.0%} of the best speed"
+    advice = "" if fewest == in_use else f". Set LMCACHE_ASCEND_COPY_CORES={fewest}; it is {in_use}"
+    yield info("recommended cores", detail + advice)
+
+
+def _in_own_process(
+    path: "CopyPath", counts: Sequence[int], nbytes: int, options: Options
+) -> "list[Trial]":
+    """A trial for each number of cores. They all fail if the process crashes or hangs."""
+    from lmcache_ascend.npu.probe import Trial
+
+    context = multiprocessing.get_context("spawn")
+    answers, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_try, args=(path, counts, nbytes, options.device, sender))
+    process.start()
+    sender.close()
+    seconds = _TRIAL_SHARE * options.timeout_seconds
+    try:
+        if answers.poll(seconds):
+            return list(answers.recv())
+        ending = f"did not finish in {seconds:g} seconds"
+    except EOFError:
+        process.join(5)
+        ending = f"ended with status {process.exitcode}"
+    finally:
+        process.kill()
+        process.join(5)  # a process in a driver call survives SIGKILL
+    return [Trial(*path, f"its process {ending}")] * len(counts)
+
+
+def _try(
+    path: "CopyPath", counts: Sequence[int], nbytes: int, device: int, answers: Connection
+) -> None:
+    """The trial's process. It takes its memory as a store does, since page size affects speed."""
+    import torch
+    import torch_npu  # noqa: F401
+
+    from lmcache_ascend.npu import acl, probe
+    from lmcache_ascend.store.process.pool import SharedPool
+
+    try:
+        with closing(SharedPool(nbytes)) as pool:
+            trials = probe.survey(torch.device("npu", device), pool.fd, pool.size, [path], counts)
+    except Exception as error:
+        trials = [probe.Trial(*path, acl.describe(error))] * len(counts)
+    answers.send(trials)

@@ -60,14 +60,8 @@ def memory(settings: Settings) -> Iterator[Finding]:
     else:
         yield warning("room for a pool", detail, cure)
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if locked == resource.RLIM_INFINITY:
-        yield info("locked memory", "unlimited")
-    else:
-        cure = (
-            "If the log says that the pool was not registered, lift it: `ulimit -l unlimited`, or "
-            "`docker run --ulimit memlock=-1`."
-        )
-        yield warning("locked memory", f"limited to {locked / 2**20:.1f} MiB", cure)
+    limit = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked / 2**20:.1f} MiB"
+    yield info("locked memory", f"{limit}; only the direct route on Linux before 5.19 needs any")
 
 
 def logged_errors() -> Iterator[Finding]:

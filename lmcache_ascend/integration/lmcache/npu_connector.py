@@ -10,8 +10,9 @@ from lmcache.v1.memory_management import MemoryFormat, MemoryObj
 
 from lmcache_ascend.integration.lmcache.paged_cache import PagedCache, TokenSpan
 from lmcache_ascend.npu import acl
+from lmcache_ascend.npu.kernel import DEFAULT_CORES
 from lmcache_ascend.npu.planes import tensors_in
-from lmcache_ascend.npu.probe import AUTO
+from lmcache_ascend.npu.routes import AUTO
 
 LayerCache: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
@@ -26,7 +27,11 @@ class PagedNpuConnector(GPUConnectorInterface):
     """
 
     def __init__(
-        self, kv_caches: Sequence[LayerCache], use_mla: bool = False, copier: str = AUTO
+        self,
+        kv_caches: Sequence[LayerCache],
+        use_mla: bool = False,
+        copier: str = AUTO,
+        cores: int = DEFAULT_CORES,
     ) -> None:
         """Takes each layer's cache: tensors of shape [blocks, block size, ...].
 
@@ -34,7 +39,7 @@ class PagedNpuConnector(GPUConnectorInterface):
         any widths and types. Raises UnsupportedLayout, or CopyPathError if no copier works.
         """
         self.use_mla = use_mla
-        self._copier_setting = copier
+        self._copy_settings = copier, cores
         self._lock = threading.RLock()
         self.kvcaches: Sequence[LayerCache] = ()
         self._addresses: list[int] | None = None
@@ -46,7 +51,7 @@ class PagedNpuConnector(GPUConnectorInterface):
         if kv_caches is None or _addresses(kv_caches) == self._addresses:
             return
         layers = [self._tensors_of(layer) for layer in kv_caches]
-        self._cache = PagedCache(layers, self.use_mla, self._copier_setting)
+        self._cache = PagedCache(layers, self.use_mla, *self._copy_settings)
         self.kvcaches, self._addresses = kv_caches, _addresses(kv_caches)
         self.device: torch.device = self._cache.device
         self._buffer = torch.empty(0, dtype=torch.uint8, device=self.device)

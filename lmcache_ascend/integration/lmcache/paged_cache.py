@@ -16,9 +16,10 @@ import cachetools
 import numpy as np
 import torch
 
+from lmcache_ascend.npu.kernel import DEFAULT_CORES
 from lmcache_ascend.npu.mover import BlockMover, Blocks
 from lmcache_ascend.npu.planes import GroupPlanes, Plane, UnsupportedLayout
-from lmcache_ascend.npu.probe import AUTO
+from lmcache_ascend.npu.routes import AUTO
 
 # Describing a model's planes takes hundreds of views, and callers reuse a few buffers.
 _KEPT_DESCRIPTIONS = 32
@@ -37,7 +38,11 @@ class PagedCache:
     """One rank's cache. Use it from one thread at a time."""
 
     def __init__(
-        self, layers: Sequence[Sequence[torch.Tensor]], is_mla: bool, copier: str = AUTO
+        self,
+        layers: Sequence[Sequence[torch.Tensor]],
+        is_mla: bool,
+        copier: str = AUTO,
+        cores: int = DEFAULT_CORES,
     ) -> None:
         """Takes each layer's tensors, all of shape [blocks, block size, ...].
 
@@ -51,7 +56,7 @@ class PagedCache:
         self.num_blocks = min(len(plane) for plane in planes)
         self.block_size: int = planes[0].shape[1]
         self.token_bytes: int = sum(plane.shape[2] for plane in planes)
-        self._mover = BlockMover(self.device, len(planes), copier)
+        self._mover = BlockMover(self.device, len(planes), copier, cores=cores)
         self.copier = self._mover.copier
         self._groups = cachetools.LRUCache[object, GroupPlanes](_KEPT_DESCRIPTIONS)
 

@@ -212,9 +212,10 @@ class LMCacheAscendConnectorV1Dynamic(ConnectorBase):
             with self.guard:
                 self.worker_start.finish(wait_for_store=False)
         if worker := self.worker:
+            worker.begin_step()  # this and `start_loads` are unguarded: LoadFailed must get out
             self.handle_preemptions(plan)
             if plan.loads:
-                worker.start_loads(plan)  # unguarded, since LoadFailed must stop the engine
+                worker.start_loads(plan)
             with self.guard:
                 worker.start_saves(plan)
 

@@ -1,8 +1,8 @@
 """The connector's worker side, which carries out each step's plan on one NPU.
 
-In each step the model's thread calls `protect_blocks`, `start_loads`, `start_saves`, then
-`step_is_queued` and `report_loads`. It only queues work. A transfer thread listens to the store and
-polls the copies until they end, since an idle engine calls no hook.
+In each step the model's thread calls `begin_step`, `protect_blocks`, `start_loads`, `start_saves`,
+then `step_is_queued` and `report_loads`. It only queues work. A transfer thread listens to the
+store and polls the copies until they end, since an idle engine calls no hook.
 """
 
 import os
@@ -79,7 +79,17 @@ class ConnectorWorker:
         self._channel = channel
         self._guard = guard
         self.rank = layout.worker_rank(setup.vllm_config)
-        self.npu = NpuConnector(planes, setup.settings.route, setup.settings.copier)
+        settings = setup.settings
+        self.npu = NpuConnector(
+            planes,
+            settings.route,
+            settings.copier,
+            cores=settings.copy_cores,
+            max_mapped_bytes=int(settings.max_mapped_size * 2**30),
+            # Without that hook the worker starts before graphs are captured, and registering
+            # memory meanwhile could spoil a capture.
+            holds_registration=not connector_api.HAS_HOOK_AFTER_WARM_UP,
+        )
         self.pools = MappedPools(self.npu)
         clock = setup.runtime.clock
         self.loads = Loads(self.npu, self.pools, channel, shard, stats, clock, guard.note_error)
@@ -107,6 +117,14 @@ class ConnectorWorker:
         finally:  # a rank that cannot cache still relays messages, and tells each new store why
             if self._setup.runtime.threaded:
                 self._thread.start()
+
+    def begin_step(self) -> None:
+        """Raises LoadFailed if a request would otherwise wait for ever on a faulted device."""
+        if self.loads.is_stranded:
+            raise LoadFailed("the NPU has faulted, and this vLLM cannot be told of a failed load")
+        if self.npu.holds_registration:
+            with self._lock:
+                self.npu.register_pools()
 
     def protect_blocks(self, plan: StepPlan) -> None:
         """Fences or drops each save whose blocks this step overwrites.
@@ -261,6 +279,11 @@ class ConnectorWorker:
                 self._handle(message)
             self._advance()
 
+    def advance(self) -> None:
+        """Advances every copy, beside the transfer thread."""
+        with self._lock:
+            self._advance()
+
     def _advance(self) -> None:
         self.loads.pump()
         self.saves.pump()
@@ -287,8 +310,7 @@ class ConnectorWorker:
             if time.monotonic() > deadline:
                 return False
             if self._thread.is_alive():
-                with self._lock:
-                    self._advance()
+                self.advance()
             else:
                 self.pump()
             if not condition():

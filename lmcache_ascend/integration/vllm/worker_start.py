@@ -62,7 +62,6 @@ class WorkerStart:
         )
         channel = self._access.connect(device_bytes=self._device_bytes)
         self._registered = _Registered(setup, planes, shard, channel)
-        connector_api.forbid_page_migration()
         # A release with no later hook migrates no pages either, so the worker can start now.
         if not connector_api.HAS_HOOK_AFTER_WARM_UP and not setup.may_sleep:
             self.finish(wait_for_store=True)
@@ -72,6 +71,7 @@ class WorkerStart:
         if self._registered is None:
             return
         (setup, planes, shard, channel), self._registered = self._registered, None
+        connector_api.forbid_page_migration()
         try:
             self.worker = ConnectorWorker(setup, planes, shard, channel, self._stats, self._guard)
         finally:

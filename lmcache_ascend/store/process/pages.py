@@ -4,26 +4,22 @@ import ctypes
 import mmap
 import os
 import platform
+from contextlib import closing
 
 from lmcache_ascend import linux
-
-HUGE_PAGE_BYTES = 2 << 20
+from lmcache_ascend.linux import HUGE_PAGE_BYTES
 
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _MADV_COLLAPSE = 25  # Linux 6.1
-_MAP_FIXED = 0x10
 _MPOL_INTERLEAVE = 3
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
-_libc.mmap.restype = ctypes.c_void_p
 
 
 def populate(address: int, length: int) -> None:
     """Allocates, clears and maps. Raises OSError, with EINVAL where the kernel is too old."""
-    _advise(address, length, _MADV_POPULATE_WRITE)
+    linux.advise(address, length, _MADV_POPULATE_WRITE)
 
 
 def make_huge(fd: int, start: int, length: int, numa_nodes: int) -> None:
@@ -35,11 +31,9 @@ def make_huge(fd: int, start: int, length: int, numa_nodes: int) -> None:
         # page's index, so this one's is the huge page's own, modulo the number of nodes.
         first = number * small_pages
         os.pwrite(fd, b"\0", (first + (number - first) % numa_nodes) * mmap.PAGESIZE)
-    with mmap.mmap(-1, length + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE) as window:
-        address = linux.round_up(linux.address_of(window), HUGE_PAGE_BYTES)
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-        if length and _libc.mmap(address, length, access, flags, fd, start) == address:
-            _advise(address, length, _MADV_COLLAPSE)
+    if length:
+        with closing(linux.AlignedMapping(fd, start, length)) as mapping:
+            linux.advise(mapping.address, length, _MADV_COLLAPSE)
 
 
 def set_interleave(nodes: list[int]) -> bool:
@@ -50,8 +44,3 @@ def set_interleave(nodes: list[int]) -> bool:
         mask[node // 64] |= 1 << node % 64
     bits = ctypes.c_ulong(64 * len(mask) + 1)
     return number is not None and _libc.syscall(number, _MPOL_INTERLEAVE, mask, bits) == 0
-
-
-def _advise(address: int, length: int, advice: int) -> None:
-    if _libc.madvise(address, length, advice):
-        raise linux.last_error()

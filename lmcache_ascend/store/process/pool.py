@@ -64,7 +64,7 @@ class SharedPool:
         self.address = linux.address_of(self._mapping)
 
     def _take_huge_pages(self) -> bool:
-        size = linux.round_up(self.size, pages.HUGE_PAGE_BYTES)
+        size = linux.round_up(self.size, linux.HUGE_PAGE_BYTES)
         if self._host.free_huge_bytes() < size:
             return False
         try:

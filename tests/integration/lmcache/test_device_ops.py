@@ -173,7 +173,7 @@ def test_a_copy_may_span_two_registrations_of_the_pool(npu):
     expected = host[offset : offset + nbytes].clone()
     staged = torch.empty(nbytes, dtype=torch.uint8, device=npu.device)
     for address in (start, start + piece):
-        acl.register(address, piece)
+        acl.pin(address, piece)
     try:
         where = offset, piece
         ops.lmcache_memcpy_async(

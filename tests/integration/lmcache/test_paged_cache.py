@@ -8,7 +8,7 @@ import torch
 from lmcache_ascend.integration.lmcache.paged_cache import PagedCache, TokenSpan
 from lmcache_ascend.npu import mover
 from lmcache_ascend.npu.planes import GroupPlanes, Plane, UnsupportedLayout
-from lmcache_ascend.npu.probe import CopyPathError
+from lmcache_ascend.npu.routes import CopyPathError
 
 LAYERS, BLOCKS, BLOCK_SIZE = 3, 12, 16
 # The shape of one token in each plane of a layer.

@@ -51,7 +51,8 @@ def by_hit_source(tokens_by_medium: Mapping[str, int]) -> dict[Any, int]:
 def forbid_page_migration() -> None:
     """Stops vllm-ascend from moving this process's pages between NUMA nodes. From 0.35.
 
-    Migration would spend minutes on a pinned pool.
+    Migration would spend minutes on a pinned pool. Call this only after warm-up, at whose end
+    vllm-ascend moves the model's host memory to the NPU's node.
     """
     try:
         from vllm_ascend.cpu_binding import register_pinned_host_memory

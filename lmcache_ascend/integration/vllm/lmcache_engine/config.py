@@ -19,6 +19,7 @@ from lmcache_ascend.integration.vllm.setup import Setup
 # The settings of ours that apply. LMCache reads all the others, or has no use for them.
 _OUR_SETTINGS = (
     "copier",
+    "copy_cores",
     "weights_id",
     "strict",
     "prefill_only",

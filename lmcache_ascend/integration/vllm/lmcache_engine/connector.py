@@ -115,7 +115,6 @@ class LMCacheAscendEngineConnector(ConnectorBase):
 
     def register_kv_caches(self, kv_caches: Mapping[str, object]) -> None:
         self._kv_caches = dict(kv_caches)
-        connector_api.forbid_page_migration()
         if self.worker or not connector_api.HAS_HOOK_AFTER_WARM_UP:
             self.on_kv_cache_ready()
 
@@ -125,6 +124,7 @@ class LMCacheAscendEngineConnector(ConnectorBase):
         if kv_caches is not None and self.worker:
             self.worker.register(kv_caches)
         elif kv_caches is not None and self._setup:
+            connector_api.forbid_page_migration()
             self.worker = EngineWorker(self._config, self._setup, kv_caches)
 
     def get_handshake_metadata(self) -> None:

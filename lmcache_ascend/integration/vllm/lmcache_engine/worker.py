@@ -19,7 +19,7 @@ from lmcache_ascend.integration.vllm.setup import Setup
 from lmcache_ascend.integration.vllm.worker import LoadFailed
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu.planes import UnsupportedLayout
-from lmcache_ascend.npu.probe import CopyPathError
+from lmcache_ascend.npu.routes import CopyPathError
 
 logger = get_logger(__name__)
 
@@ -33,7 +33,8 @@ class EngineWorker:
         self._block_size = setup.chunking.boundary
         arranged, fingerprint = self._read(kv_caches)
         try:
-            self.npu = PagedNpuConnector(*arranged, setup.settings.copier)
+            settings = setup.settings
+            self.npu = PagedNpuConnector(*arranged, settings.copier, settings.copy_cores)
         except CopyPathError as error:
             raise SettingsError(str(error)) from error
         if not layout.has_one_shard(setup.vllm_config, setup.kv_cache_config, setup.chunking):
