@@ -58,7 +58,7 @@ def start(store, npu, monkeypatch):
 
         start.rigs = rigs  # a test that closes one takes it out
         yield start
-        npu.set(patience=2, fail_copies=0)
+        npu.set(patience=2, reject_copies=0)
         for rig in rigs:
             rig.forget()
             assert all(request.finish_reason for request in rig.requests.values())

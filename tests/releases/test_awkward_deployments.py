@@ -75,10 +75,10 @@ def test_a_load_in_the_step_that_cannot_succeed_stops_before_the_model_reads(sto
         options = DEFAULT.options(patch, {"weights": -2, "environ": environ})
         with Rig(**options) as rig:
             warm(rig)
-            npu.set(fail_copies=2**40)
+            npu.set(reject_copies=2**40)
             request = rig.add(LONG)
             with pytest.raises(LoadFailed):
                 rig.run()
-            npu.set(fail_copies=0)
+            npu.set(reject_copies=0)
     assert request.output == []
     store.wait_until_idle()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lmcache_ascend.integration.vllm import worker as worker_side
+from lmcache_ascend.testing import emulator
 from lmcache_ascend.testing.rig import FULL, OURS, WINDOW, Caches, prompt
 from lmcache_ascend.testing.rig.compat import since
 from tests.releases.helpers import (
@@ -92,13 +93,13 @@ def test_each_load_is_reported_once_by_each_rank(start, npu, fate):
     options = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     rig = warm(start(with_stages(), connector=with_policy("recompute"), **options))
     calls = rig.hooks.record()
-    npu.set(fail_copies=2**40 if fate == "failed" else 0)
+    npu.set(reject_copies=2**40 if fate == "failed" else 0)
     request = park(rig, npu)
     if fate == "aborted":
         rig.abort(request)
     npu.set(patience=2)
     rig.run(until=lambda: len(completions(calls, "finished_recving")) >= 4)
-    npu.set(fail_copies=0)
+    npu.set(reject_copies=0)
     rig.generate(prompt(6), 5)
     assert completions(calls, "finished_recving") == [(rank, request.id) for rank in range(4)]
     assert request.answered == (fate != "aborted")
@@ -127,13 +128,13 @@ def test_no_free_is_delayed_and_so_no_send_is_reported(start, npu, scheduler):
 def test_a_failure_uses_only_the_releases_channel(start, npu, groups, policy):
     rig = warm(start(connector=with_policy(policy), **with_groups(groups)))
     calls = rig.hooks.record()
-    npu.set(fail_copies=2**40)
+    npu.set(reject_copies=2**40)
     request = rig.add(LONG, 2)
     has_channel = since("0.30") or len(groups) == 1
     if not has_channel:  # the load can only be tried again
-        rig.run(until=lambda: npu.counters()["faults"] >= 3)
+        rig.run(until=lambda: emulator.load().get("reject_copies") <= 2**40 - 3)
         assert request.computed == 0
-        npu.set(fail_copies=0)
+        npu.set(reject_copies=0)
     rig.run()
     assert request.finish_reason == ("error" if has_channel and policy == "fail" else "length")
     blocks = set().union(*(c.result for c in calls if c.hook == "get_block_ids_with_load_errors"))
@@ -152,11 +153,11 @@ def test_a_promised_load_needs_neither_the_store_nor_its_first_route(start, stor
     request = rig.add(LONG, 2)
     waiting = rig.scheduler.requests[request.id]
     eventually(lambda: rig.connector.get_num_new_matched_tokens(waiting, 0)[0] == HIT)
-    npu.set(fail_copies=1)
+    npu.set(reject_copies=1)
     with store.stopped():
         rig.run()
     assert request.answered and request.restored == HIT and request.computed < len(LONG)
-    assert npu.counters()["faults"] == 1
+    assert emulator.load().get("reject_copies") == 0
 
 
 @each([scheduler for scheduler in MAIN if scheduler in DRAFTING])
@@ -174,11 +175,11 @@ def test_only_confirmed_tokens_are_saved_and_after_the_drafter(start, scheduler)
 @loads_async
 def test_nothing_is_saved_from_a_load_that_failed(start, store, npu):
     rig = warm(start(connector=with_policy("recompute")))
-    npu.set(fail_copies=2**40)
+    npu.set(reject_copies=2**40)
     calls = rig.hooks.record()
     request = rig.add(prompt(1400), 2)
     rig.run(until=lambda: completions(calls, "finished_recving"))
-    npu.set(fail_copies=0)
+    npu.set(reject_copies=0)
     rig.forget()
     assert request.answered and request.computed == 1401
     assert rig.generate(prompt(1400)).restored == 1280

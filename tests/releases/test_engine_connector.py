@@ -331,7 +331,7 @@ def test_a_rank_that_does_not_answer_costs_one_timeout(start, log):
 
 @pytest.fixture
 def lose_device(monkeypatch):
-    """Makes the next wait for a stream fail. `fail_copies` spares the model's stream."""
+    """Makes the next wait for a stream fail."""
 
     def lose_device():
         stream = type(torch.npu.current_stream())

@@ -97,7 +97,7 @@ def test_a_request_outlives_the_load_that_it_waits_for(start, npu, monkeypatch, 
     rig = warm(start(connector=OURS | {"kv_load_failure_policy": "fail"}))
     if fate == "stuck":
         monkeypatch.setattr(shared_loads, "MAX_WAIT_SECONDS", 0.2)
-    npu.set(fail_copies=2**40 if fate == "failed" else 0)
+    npu.set(reject_copies=2**40 if fate == "failed" else 0)
     first, second = park(rig, npu), rig.add(LONG, 2)
     if fate == "stuck":
         rig.run(until=lambda: second.restored)
@@ -110,7 +110,7 @@ def test_a_request_outlives_the_load_that_it_waits_for(start, npu, monkeypatch, 
         rig.abort(first)
     npu.set(patience=2)
     rig.run(until=lambda: first.finish_reason)
-    npu.set(fail_copies=0)
+    npu.set(reject_copies=0)
     rig.run()
     assert second.answered and second.restored == HIT
     assert first.answered == (fate == "stuck")
@@ -121,7 +121,7 @@ def test_a_request_outlives_the_load_that_it_waits_for(start, npu, monkeypatch, 
 def test_a_burst_whose_loader_is_lost_loads_once_more(start, npu, fate):
     connector = OURS | {"kv_load_failure_policy": "fail"}
     rig = warm(start(connector=connector, caches=Caches(num_blocks=400)))
-    npu.set(fail_copies=2**40 if fate == "failed" else 0)
+    npu.set(reject_copies=2**40 if fate == "failed" else 0)
     first, others = park(rig, npu), [rig.add(LONG, 2) for _ in range(USERS)]
     for _ in range(20):
         rig.step()
@@ -129,7 +129,7 @@ def test_a_burst_whose_loader_is_lost_loads_once_more(start, npu, fate):
         rig.abort(first)
     npu.set(patience=2)
     rig.run(until=lambda: first.finish_reason)
-    npu.set(fail_copies=0)
+    npu.set(reject_copies=0)
     rig.run()
     assert all(request.answered for request in others)
     assert sum(request.restored for request in others) == HIT

@@ -110,12 +110,14 @@ class Faults:
         return True
 
     def failed_copy(self):
-        return self._spoil_copies("fail_copies", self._random.choice([1, 3, 12, 100]))
+        """Refusals in a row. A fault on the device is not simulated, since it ends the engine."""
+        if self._simulation.scenario.copier != "kernel":
+            return False
+        return self._refuse_copies(self._random.choice([3, 12, 100]))
 
     def refused_copy(self):
         """One at a time: a second may hit torch's task queue, whose errors stop any engine."""
-        streams.flush()
-        return self._spoil_copies("reject_copies", 1)
+        return self._refuse_copies(1)
 
     def long_pause(self):
         """Such as a compilation: longer than every deadline of ours."""
@@ -186,9 +188,10 @@ class Faults:
         self._clock.after(seconds or self._random.uniform(0, LONGEST_SECONDS), recover)
         return True
 
-    def _spoil_copies(self, switch, count):
-        self._npu.set(**{switch: count}, fail_after=self._random.randrange(4))
-        self._later(lambda: self._npu.set(**{switch: 0}))
+    def _refuse_copies(self, count):
+        streams.flush()
+        self._npu.set(reject_copies=count, fail_after=self._random.randrange(4))
+        self._later(lambda: self._npu.set(reject_copies=0))
         return True
 
     def _visit(self, messages, shard=None, host=None, on_answer=lambda answer: None):
