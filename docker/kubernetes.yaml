@@ -103,7 +103,7 @@ spec:
             httpGet: { path: /health, port: 8000 }
           securityContext:
             capabilities:
-              add: [IPC_LOCK] # to register the pool with the driver
+              add: [IPC_LOCK] # for RDMA, and for the direct route on Linux before 5.19
           resources:
             limits:
               huawei.com/Ascend910: 4 # Ascend's device plugin and runtime mount the driver

@@ -8,9 +8,10 @@ import pytest
 
 from lmcache_ascend import testing
 from lmcache_ascend.cli import doctor
-from lmcache_ascend.cli.doctor import findings, host, lmcache_stack, model, packages, probes
+from lmcache_ascend.cli.doctor import device, findings, host, lmcache_stack, model, packages, probes
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.config import Settings
+from lmcache_ascend.npu.probe import Trial
 
 
 def by_name(found):
@@ -298,11 +299,39 @@ def test_a_host_that_refuses_registration_works_unless_a_route_is_forced(monkeyp
     monkeypatch.delenv("LMCACHE_ASCEND_KERNEL_LIBRARY")
     found = probe("device")
     assert "lmcache_ascend.npu.build" in found["kernel library"].detail
-    assert "ulimit -l" in found["staged, torch"].detail
+    assert "does not register" in found["staged, torch"].detail
+    assert "ulimit" not in str(found)
     assert found["engines will use"] == findings.info("engines will use", "bounce, torch")
     forced = probe("device", route="staged")["engines will use"]
     assert forced.level == "problem"
     assert "LMCACHE_ASCEND_ROUTE" in forced.cure
+
+
+@pytest.mark.slow
+@pytest.mark.fake_npu
+def test_a_fault_in_one_trial_spoils_no_other(monkeypatch):
+    """The 13th submission of each process faults, and only the direct route makes fewer."""
+    switches = testing.environment(fail_copies=1, fail_after=12)["FAKE_NPU_SWITCHES"]
+    monkeypatch.setenv("FAKE_NPU_SWITCHES", switches)
+    found = probe("device")
+    assert all("507" in found[f"{route}, kernel"].detail for route in ("staged", "bounce"))
+    assert "byte-exact" in found["direct, kernel"].detail
+
+
+@pytest.mark.parametrize(
+    ("speeds", "advice"),
+    [
+        ([5, 10, 19, 20], "4, the fewest that reach 90% of the best speed"),
+        ([5, 10, 17, 20], "Set LMCACHE_ASCEND_COPY_CORES=8; it is 4"),
+        ([20, 10, 17, 19], "Set LMCACHE_ASCEND_COPY_CORES=1; it is 4"),
+    ],
+)
+def test_the_fewest_cores_that_are_nearly_as_fast_are_recommended(speeds, advice):
+    trials = {2**i: Trial("direct", "kernel", None, 1, gbps) for i, gbps in enumerate(speeds)}
+    assert by_name(device.recommend_cores(trials, 4))["recommended cores"].detail.endswith(advice)
+    trials[8] = Trial("direct", "kernel", "the bytes saved are wrong")
+    (found,) = device.recommend_cores(trials, 4)
+    assert (found.level, found.detail) == ("warning", "with 8: the bytes saved are wrong")
 
 
 @pytest.mark.slow
@@ -341,6 +370,7 @@ def test_a_healthy_host(tmp_path):
     assert found["release"].endswith("is tested")
     assert found["storage manager"] == "starts"
     assert "byte-exact" in found[found["engines will use"]]
+    assert found["load by vector cores"].count(":") >= 6 and found["recommended cores"]
     assert "byte-exact" in found["disk"]
     assert not list(tmp_path.rglob("*.kv"))
     assert all(row["cure"] for row in rows if row["level"] != "info")
