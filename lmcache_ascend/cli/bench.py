@@ -146,11 +146,14 @@ def _measure(part: str, quick: bool) -> Iterator[Result | str]:
     yield from getattr(importlib.import_module(f"lmcache_ascend.bench.{PARTS[part]}"), part)(quick)
 
 
+def is_operators_setting(variable: str) -> bool:
+    """Whether the variable could send a trial's KV to the operator's store, disk or remote tier."""
+    return variable.startswith(("LMCACHE_", "MOONCAKE_")) and variable not in _KEPT_VARIABLES
+
+
 def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
-    # The operator's settings would send the benchmark's KV to their store, disk and remote tiers.
-    for name in list(os.environ):
-        if name.startswith(("LMCACHE_", "MOONCAKE_")) and name not in _KEPT_VARIABLES:
-            del os.environ[name]
+    for name in list(filter(is_operators_setting, os.environ)):
+        del os.environ[name]
     os.environ.update(VLLM_NO_USAGE_STATS="1", LMCACHE_TRACK_USAGE="false")
     logging.basicConfig(stream=sys.stdout)  # for warnings that come before vLLM's own handler
     is_simulated = not simulation.has_real_torch_npu()

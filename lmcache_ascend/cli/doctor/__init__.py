@@ -1,24 +1,22 @@
 """`lmcache-ascend doctor`: checks this host, and gives a cure for each problem."""
 
 import argparse
-import json
+import os
+import signal
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from lmcache_ascend.cli.doctor import host, launch_line, packages, probes
-from lmcache_ascend.cli.doctor.findings import (
-    Finding,
-    Level,
-    guarded,
-    info,
-    problem,
-    scrub,
-    warning,
-)
+from lmcache_ascend.cli.doctor import checklist, host, inventory, launch_line, packages, probes
+from lmcache_ascend.cli.doctor.findings import Finding, guarded, info, problem, scrub, warning
 from lmcache_ascend.cli.doctor.options import Options, TransferConfig
+from lmcache_ascend.cli.doctor.output import Output, ReportError
 from lmcache_ascend.config import Settings, SettingsError, load_settings
 from lmcache_ascend.config.load import pick_settings
+from lmcache_ascend.config.secrets import find_secrets, secrets_on_command_line
 
-_PREFIXES = {Level.INFO: "", Level.WARNING: "WARNING: ", Level.PROBLEM: "PROBLEM: "}
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str]) -> int:
@@ -26,6 +24,43 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     if given.engine_options and not given.model:
         parser.error("the engine's options need --model")
+    secrets = [*find_secrets(os.environ), *secrets_on_command_line(argv)]
+    try:
+        return _examine(given, secrets, Output(given.json, given.report))
+    except ReportError as error:
+        print(f"lmcache-ascend doctor: {error}", file=sys.stderr)
+        return 2
+
+
+def _examine(given: argparse.Namespace, secrets: list[str], output: Output) -> int:
+    try:
+        with ExitStack() as cleanup:
+            if given.report:
+                _interrupt_on_signals(cleanup)
+            settings, sections = _sections(given, cleanup)
+            for section, findings in sections.items():
+                output.begin(section)
+                # Closing a check ends its processes, if this loop is left early.
+                for finding in cleanup.enter_context(closing(guarded(findings))):
+                    output.add(scrub(finding, settings, secrets))
+    except KeyboardInterrupt:
+        output.add(problem("interrupted", "the checks stop here", "Run the doctor again."))
+        output.end(is_complete=False)
+        return _INTERRUPTED
+    return 0 if output.end() else 1
+
+
+def _interrupt_on_signals(cleanup: ExitStack) -> None:
+    """Makes `kill` or a lost terminal end the running step and clean up, as Ctrl-C does."""
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP
+            signal.signal(number, signal.default_int_handler)
+            cleanup.callback(signal.signal, number, signal.SIG_DFL)
+
+
+def _sections(
+    given: argparse.Namespace, cleanup: ExitStack
+) -> tuple[Settings, dict[str, Iterator[Finding]]]:
     transfer: TransferConfig = {}
     try:
         transfer = launch_line.parse(given.kv_transfer_config)
@@ -52,29 +87,11 @@ def main(argv: Sequence[str]) -> int:
     }
     if not launch_line.uses_host_store(transfer):
         del sections["Memory"], sections["Store"]
-    return 0 if _report(sections, settings, given.json) else 1
-
-
-def _report(sections: dict[str, Iterator[Finding]], settings: Settings, as_json: bool) -> bool:
-    """Runs the checks and prints their findings. Returns whether caching would work."""
-    rows = []
-    for section, findings in sections.items():
-        if not as_json:
-            print(section, flush=True)
-        for finding in guarded(findings):
-            finding = scrub(finding, settings)
-            rows.append({"section": section, **finding._asdict()})
-            if not as_json:
-                _print(finding)
-
-    levels = [row["level"] for row in rows]
-    problems, warnings = levels.count(Level.PROBLEM), levels.count(Level.WARNING)
-    if as_json:
-        print(json.dumps({"ok": not problems, "findings": rows}, indent=2))
-    else:
-        verdict = "would not work" if problems else "will work"
-        print(f"\nCaching {verdict} here. Problems: {problems}. Warnings: {warnings}.")
-    return not problems
+    if given.report:
+        # The inventory comes first, so that the file has it even if a check takes the host down.
+        sections = {"Inventory": inventory.check(options), **sections}
+        sections |= checklist.sections(settings, options, cleanup)
+    return settings, sections
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,13 +101,20 @@ def _parser() -> argparse.ArgumentParser:
         "secret, and exits with 1 if caching would not work.",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also run a small engine and a short benchmark, and write everything to this file",
+    )
     parser.add_argument("--device", type=int, default=0, help="the NPU to try (default: 0)")
     parser.add_argument(
         "--timeout",
         type=float,
         default=300,
         metavar="SECONDS",
-        help="for each check of the engine, the model, the device and the store (default: 300)",
+        help="for each check of the engine, the model, the device and the store (default: 300); "
+        f"each step of --report gets {checklist.TIMEOUT_FACTOR} times as long",
     )
     parser.add_argument(
         "--kv-transfer-config",
@@ -128,10 +152,3 @@ def _check_settings(settings: Settings) -> Iterator[Finding]:
         yield warning("note", note, "Change or remove the setting.")
     if not (settings.local_cpu or settings.has_lower_tier):
         yield problem("tiers", "none", "Switch local_cpu on, or set local_disk or remote_url.")
-
-
-def _print(finding: Finding) -> None:
-    lines = (_PREFIXES[finding.level] + finding.detail).splitlines() or [""]
-    if finding.cure:
-        lines.append(f"Cure: {finding.cure}")
-    print(f"  {finding.name:<21} " + f"\n{'':24}".join(lines), flush=True)

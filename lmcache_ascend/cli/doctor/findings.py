@@ -1,11 +1,11 @@
 """What a check of the doctor reports, and how it is made safe to print."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
-from urllib.parse import unquote
 
-from lmcache_ascend.config import Settings, hide_secrets
+from lmcache_ascend.config import Settings
+from lmcache_ascend.config.secrets import find_secrets, hide_in_log
+from lmcache_ascend.config.settings import MAY_HOLD_SECRETS
 from lmcache_ascend.core.labels import StrEnum
 
 
@@ -42,7 +42,7 @@ def describe(error: BaseException) -> str:
     return "\n".join(f"{type(e).__name__}: {e}" for e in dict.fromkeys([error, cause]))
 
 
-def guarded(findings: Iterator[Finding]) -> Iterator[Finding]:
+def guarded(findings: Iterator[Finding]) -> Generator[Finding, None, None]:
     """Turns a check's exception into a problem, so that the rest of the report is still made."""
     try:
         yield from findings
@@ -50,9 +50,8 @@ def guarded(findings: Iterator[Finding]) -> Iterator[Finding]:
         yield problem("check", describe(error), "Report this, with the whole of this output.")
 
 
-def scrub(finding: Finding, settings: Settings) -> Finding:
-    """Hides the settings' secrets, which another library's error may quote."""
-    options = [settings.extra_config, *settings.l2_adapters, *settings.tiers]
-    if password := re.match(r"\w+://[^:/]*:(.+)@", settings.remote_url or ""):
-        options.append({"password": [password[1], unquote(password[1])]})
-    return finding._replace(detail=hide_secrets(finding.detail, *options))
+def scrub(finding: Finding, settings: Settings, secrets: Iterable[str] = ()) -> Finding:
+    """Hides the settings' secrets and the given ones, which an error or a log may quote."""
+    hidden = [*secrets, *find_secrets([getattr(settings, name) for name in MAY_HOLD_SECRETS])]
+    cure = finding.cure and hide_in_log(finding.cure, hidden)
+    return finding._replace(detail=hide_in_log(finding.detail, hidden), cure=cure)
