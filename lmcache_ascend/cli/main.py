@@ -10,7 +10,7 @@ from lmcache_ascend import __version__
 # Each module has `main(argv) -> int`, and is imported only when named: some are heavy.
 COMMANDS = {
     "demo": "answer a long prompt twice, the second time from the cache",
-    "doctor": "check this host, and say how to cure what is wrong",
+    "doctor": "check this host, say how to cure what is wrong, and write a report",
     "status": "show the live store, and why hits are low",
     "clear": "remove all cached KV, or one tenant's or model's",
     "warm": "send a file of prompts to a server, so that they are stored",

@@ -4,6 +4,7 @@ import faulthandler
 import json
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -21,7 +22,7 @@ from lmcache_ascend.testing.process import LoggedProcess
 Trial = Callable[[], Iterator[Finding]]  # must be picklable
 
 _CURE = "Send this report to the maintainers of lmcache-ascend."
-_LOG_LINES, _CANN_LINES, _STACK_LINES = 100, 30, 30
+_LOG_LINES, _CANN_LINES, _STACK_LINES = 150, 30, 30
 _GRACE_SECONDS = 15
 
 
@@ -86,7 +87,7 @@ class Step:
         if stacks := self._read("stacks"):
             main_thread = stacks.rpartition("\nThread ")[2].splitlines()[1:]
             yield info("where it hung", "\n".join(main_thread[:_STACK_LINES]))
-        lines = process.read_log().splitlines()
+        lines = [line for line in process.read_log().splitlines() if re.search(r"\w", line)]
         yield info("end of its log", "\n".join(lines[-_LOG_LINES:]) or "empty")
         # CANN's first error is the cause, and the rest follow from it.
         logs = sorted((self.folder / "cann").rglob("*.log"))
