@@ -109,13 +109,16 @@ def test_a_healthy_host_hits_in_memory_and_on_disk(report, scratch, private_stor
         assert hit["detail"].startswith("the same answer") and "2,048 cached" in hit["detail"]
     assert named(rows, "copy route")[0]["detail"].startswith("bounce")
     assert "Route staged, kernel copier, load" in named(rows, "routes")[0]["detail"]
+    for section in "Small engine", "Benchmark":
+        assert "simulated" in next(row for row in rows if row["section"] == section)["detail"]
     assert "vllm-ascend==" in text.replace("_", "-") and "Max locked memory" in text
     assert all(line in text for row in rows for line in row["detail"].splitlines())
     assert text.splitlines()[-1].startswith("Caching will work here.")
     assert "hit on disk" in result.stderr and "hunter2" not in text
 
     assert not list(private_store.directory.rglob("*.log"))  # no store was started there
-    assert not list(tmp_path.rglob("*.kv"))
+    assert not (tmp_path / "disk").exists() and not (tmp_path / "remote").exists()
+    assert all("left alone" in named(rows, tier)[0]["detail"] for tier in ("disk", "remote"))
     assert not [*scratch.glob("lmcache-ascend-*"), *scratch.glob("bench-*")]
 
 
@@ -183,12 +186,20 @@ def test_an_interrupted_run_leaves_its_report_and_nothing_else(vendor, report, s
     assert not list(scratch.glob("lmcache-ascend-*"))
 
 
-@pytest.mark.parametrize("path", ["missing/report.txt", ".", "/dev/full"])
+@pytest.mark.parametrize("path", ["missing/report.txt", ".", "pipe", "pipe/report.txt"])
 def test_a_file_that_cannot_be_written_stops_before_any_check(path, tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
     assert doctor.main(["--report", str(tmp_path / path)]) == 2
     printed = capsys.readouterr()
     assert printed.err.startswith(f"lmcache-ascend doctor: cannot write {tmp_path / path}: ")
     assert not printed.out
+
+
+@pytest.mark.parametrize("seconds", ["0", "nan", "inf"])
+def test_a_timeout_that_cannot_be_kept_is_refused(seconds, report, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main(["--report", str(report), "--timeout", seconds])
+    assert "--timeout must be" in capsys.readouterr().err and not report.exists()
 
 
 def test_the_inventory_needs_no_torch_npu(run, monkeypatch, tmp_path):

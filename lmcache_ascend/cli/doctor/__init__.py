@@ -17,6 +17,7 @@ from lmcache_ascend.config.load import pick_settings
 from lmcache_ascend.config.secrets import find_secrets, secrets_on_command_line
 
 _INTERRUPTED = 130
+_MAX_TIMEOUT_SECONDS = 2_000_000  # poll(2) takes milliseconds in an int
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,6 +25,8 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     if given.engine_options and not given.model:
         parser.error("the engine's options need --model")
+    if not 0 < given.timeout <= _MAX_TIMEOUT_SECONDS:
+        parser.error(f"--timeout must be above 0 and at most {_MAX_TIMEOUT_SECONDS:,} seconds")
     secrets = [*find_secrets(os.environ), *secrets_on_command_line(argv)]
     try:
         return _examine(given, secrets, Output(given.json, given.report))
@@ -69,7 +72,12 @@ def _sections(
         settings, cure = Settings(), "Correct it. The checks below use the defaults."
         on_settings = iter([problem("settings", str(error), cure)])
     options = Options(
-        given.device, given.timeout, transfer, given.model or "", given.engine_options
+        given.device,
+        given.timeout,
+        transfer,
+        given.model or "",
+        given.engine_options,
+        tries_tiers=not given.report,
     )
 
     # Each check is a generator, so it runs only when the report reaches its section.

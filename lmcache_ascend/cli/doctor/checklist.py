@@ -44,12 +44,18 @@ def sections(
     return {"Small engine": checklist.engines(), "Benchmark": checklist.benchmark()}
 
 
+def _label_simulation() -> Iterator[Finding]:
+    if simulation.is_simulated():
+        yield info("device", "simulated: no time or speed below is an NPU's")
+
+
 class _Checklist:
     def __init__(self, folder: Path, settings: Settings, options: Options) -> None:
         self._folder, self._settings, self._options = folder, settings, options
 
     def engines(self) -> Iterator[Finding]:
         """Tries upstream's default, and then eager mode if that fails."""
+        yield from _label_simulation()
         for is_eager in (False, True) if simulation.has_real_torch_npu() else (True,):
             mode = "eager" if is_eager else "graph"
             if (yield from self._with_store(f"{mode} mode", trials.save_and_hit, is_eager)):
@@ -62,6 +68,7 @@ class _Checklist:
             )
 
     def benchmark(self) -> Iterator[Finding]:
+        yield from _label_simulation()
         yield from self._step("benchmark", Level.WARNING).run(trials.benchmark)
 
     def _with_store(

@@ -14,3 +14,4 @@ class Options:
     transfer_config: TransferConfig = field(default_factory=dict)
     model: str = ""
     engine_options: Sequence[str] = ()
+    tries_tiers: bool = True  # a write to a full tier evicts cached data

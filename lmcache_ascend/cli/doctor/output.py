@@ -1,6 +1,5 @@
 """Shows the doctor's findings as they come: on the terminal, as JSON, and in the report's file."""
 
-import errno
 import json
 import os
 import sys
@@ -71,9 +70,11 @@ class Output:
         if not self._report:
             return
         try:
+            # Opening a pipe could wait for ever, and a device could be someone's disk.
+            if self._report.exists() and not self._report.is_file():
+                raise ReportError(f"cannot write {self._report}: it is not a regular file")
             with self._report.open(mode, encoding="utf-8", errors="replace") as file:
                 print(text, file=file, flush=True)
                 os.fsync(file.fileno())  # a fault in the driver can take the whole host down
         except OSError as error:
-            if error.errno != errno.EINVAL:  # a terminal or a pipe cannot be synced
-                raise ReportError(f"cannot write {self._report}: {error.strerror}") from None
+            raise ReportError(f"cannot write {self._report}: {error.strerror}") from None

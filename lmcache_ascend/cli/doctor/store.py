@@ -41,4 +41,4 @@ def check(settings: Settings, options: Options) -> Iterator[Finding]:
     yield info("storage manager", "starts")
     from lmcache_ascend.cli.doctor import tiers
 
-    yield from tiers.check(settings)
+    yield from tiers.check(settings, options.tries_tiers)

@@ -23,12 +23,17 @@ _CURES = {
 }
 
 
-def check(settings: Settings) -> Iterator[Finding]:
+def check(settings: Settings, tries_tiers: bool = True) -> Iterator[Finding]:
     try:
         make_policy(settings.eviction_policy, settings.pool_bytes(1) or 2**30)
         tiers, working = make_tiers(settings), 0
     except ValueError as wrong:
         yield problem("store", f"it cannot start: {wrong}", "Correct that setting.")
+        return
+    if not tries_tiers:
+        for tier in tiers:
+            detail = f"{tier.spec.place}: left alone; the doctor tries it without --report"
+            yield info(tier.capabilities.medium.value, detail)
         return
     for tier in tiers:
         medium = tier.capabilities.medium
