@@ -6,7 +6,6 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
 
 from lmcache_ascend.cli.doctor.findings import Finding, Level
 
@@ -27,7 +26,7 @@ class Output:
     def __init__(self, as_json: bool, report: Path | None) -> None:
         self._as_json, self._report = as_json, report
         # JSON takes standard output, so a report then shows its progress on standard error.
-        self._terminal: TextIO | None = (report and sys.stderr) if as_json else sys.stdout
+        self._terminal = (sys.stderr if report else None) if as_json else sys.stdout
         self._section = ""
         self._rows: list[dict[str, object]] = []
         self._save(time.strftime(_HEADING, time.gmtime()), "w")
