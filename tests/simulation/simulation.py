@@ -217,8 +217,8 @@ class Simulation:
             hosts.append(Host(self.clock, self.random, scenario, threads, tiers))
         return hosts
 
-    def _make_npu_connector(self, *arguments):
-        connector = PromptNpuConnector(*arguments)
+    def _make_npu_connector(self, *arguments, **options):
+        connector = PromptNpuConnector(*arguments, **options)
         self._cleanup.callback(connector.close)  # a planted bug may keep its worker from that
         return connector
 

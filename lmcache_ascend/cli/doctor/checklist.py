@@ -21,7 +21,7 @@ from lmcache_ascend.testing import simulation
 
 TIMEOUT_FACTOR = 3  # an engine in graph mode compiles the model first
 _POOL_BYTES = 1 << 30
-_COPY_SETTINGS = ("route", "copier")  # the only ones of the operator's that the steps take
+_COPY_SETTINGS = ("route", "copier", "copy_cores")  # the steps take no other of the operator's
 # A request waits for the store however busy the host is, so that a miss is a fault.
 _STORE_SETTINGS = {"max_local_disk_size": 1.0, "lookup_timeout": 60.0, "tier_timeout": 60.0}
 _VARIABLES = {
