@@ -15,6 +15,7 @@ from lmcache_ascend.bench.metered import MeteredEngine, offloading_config, side_
 from lmcache_ascend.bench.results import Result, compare, interleave
 from lmcache_ascend.bench.shapes import BLOCK_TOKENS, DEEPSEEK_V3
 from lmcache_ascend.bench.store import running_store
+from lmcache_ascend.config.load import pick_settings
 from lmcache_ascend.npu import probe
 from lmcache_ascend.npu.routes import Route
 from lmcache_ascend.store.process.pool import SharedPool
@@ -84,9 +85,10 @@ def _bytes_through_the_host() -> int:
 def routes(quick: bool) -> Iterator[Result]:
     """Each route and copier beside a plain copy. Only the fastest on a real NPU has a target."""
     npu, nbytes = Npu(), (32 if quick else 128) << 20
+    cores = [pick_settings(["copy_cores"], {}).copy_cores]
     with closing(SharedPool(nbytes)) as pool:
         trials: dict[str, Any] = {
-            "routes": lambda _: probe.survey(npu.device, pool.fd, pool.size),
+            "routes": lambda _: probe.survey(npu.device, pool.fd, pool.size, cores=cores),
             "plain": lambda _: _plain_copy_gbps(npu.device, nbytes),
         }
         samples = interleave(trials, rounds=3, warm_up=0)

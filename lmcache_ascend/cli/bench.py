@@ -48,7 +48,9 @@ PARTS = {
 }
 _OLDEST_VLLM = (0, 35)
 _ON_ANY_RELEASE = {"ways_in"}  # the parts that need no OffloadingConnector
-_KEPT_VARIABLES = ("LMCACHE_ASCEND_KERNEL_LIBRARY", "LMCACHE_ASCEND_ROUTE", "LMCACHE_ASCEND_COPIER")
+_KEPT_VARIABLES = tuple(
+    f"LMCACHE_ASCEND_{name}" for name in ("KERNEL_LIBRARY", "ROUTE", "COPIER", "COPY_CORES")
+)
 
 _Part = Callable[[], Iterable[Result | str] | None]  # a string is a note
 

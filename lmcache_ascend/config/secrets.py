@@ -12,7 +12,7 @@ _SECRET_KEY = re.compile(r"pass|secret|token|credential|key(_id)?$|_key|connecti
 _SECRET_NAME = re.compile(rf"{_SECRET_KEY.pattern}|auth(?!or(?!iz))|cookie|_(pwd?|ak|sk)$", re.I)
 _COUNT_NAME = re.compile(r"tokens|per.token|token.(id|budget|threshold)", re.I)
 _SWITCHES = ("0", "1", "true", "false")
-_URL_PASSWORD = re.compile(r"://[^:/\s]*:(.+)@")
+_URL_PASSWORD = re.compile(r"://(?:[^:/\s]*:|(?=[^:/\s]+@))(.+)@")  # or a token alone
 _URL_OPTION = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
 # A label such as `password=`, `--api-key ` or `Bearer `, and then a value that is not yet hidden.
 _LABELLED = re.compile(
@@ -92,7 +92,7 @@ def secrets_on_command_line(words: Iterable[str]) -> Iterator[str]:
 
 
 def _is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(re.sub(r"(?i)tokenizer", "", name).replace("-", "_")))
+    return bool(_SECRET_NAME.search(re.sub(r"(?i)tokenizer|bypass", "", name).replace("-", "_")))
 
 
 def _in_url(secret: str) -> str:

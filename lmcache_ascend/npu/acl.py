@@ -39,9 +39,12 @@ MEANINGS = {
     507000: "internal error in the runtime",
     507002: "the stream's queue is full",
     507010: "the device has stopped answering",
+    507011: "a graph failed on the device",
     507013: "DMA error",
     507014: "AI core timeout",
     507015: "AI core fault",
+    507016: "AI core trap",
+    507017: "AI CPU timeout",
     507018: "AI CPU fault",
     507034: "vector core timeout",
     507035: "vector core fault, typically a bad address",
@@ -52,7 +55,7 @@ MEANINGS = {
     507911: "the memory is not registered",
 }
 # After one of these, torch_npu's streams have stopped for good, and only a new process helps.
-_FAULTS = {507010, 507013, 507014, 507015, 507018, 507034, 507035, 507053, 507054}
+_FAULTS = {507010, 507011, *range(507013, 507019), 507034, 507035, 507053, 507054}
 
 # The last three are missing from older CANN releases.
 SIGNATURES: dict[str, tuple[type, ...]] = {
@@ -129,7 +132,7 @@ def pin(address: int, nbytes: int) -> bool:
 
 
 def map_for_kernels(address: int, nbytes: int) -> int:
-    """Returns where kernels find this host memory. The caller must call `unregister` in the end."""
+    """Returns where kernels find this host memory, or 0. The caller must call `unregister`."""
     mapped = c_void_p()
     status = _library().aclrtHostRegister(address, nbytes, _REGISTER_MAPPED, mapped)
     check("aclrtHostRegister", status)

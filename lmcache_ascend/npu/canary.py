@@ -13,6 +13,7 @@ import mmap
 import os
 import subprocess
 import sys
+import tempfile
 from ctypes import byref, c_uint64, c_void_p
 from typing import NamedTuple
 
@@ -35,16 +36,21 @@ def run(runtime: str, launcher: str, device: int, reaches_host: bool) -> Verdict
     """
     command = [sys.executable, "-S", __file__, runtime, launcher, str(device)]
     command += ["host"] * reaches_host
-    try:
-        ended = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired as late:
-        output, problem = late.stdout or b"", f"it did not end in {_TIMEOUT_SECONDS:g} seconds"
-    except OSError as error:
-        output, problem = b"", str(error)
-    else:
-        last_words = ended.stderr.decode(errors="replace").splitlines()[-1:]
-        output, problem = ended.stdout, "".join(last_words) or f"status {ended.returncode}"
-    return Verdict(_LAUNCHING.encode() in output, None if _PASSED.encode() in output else problem)
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(command, stdout=output, stderr=errors)
+        except OSError as error:
+            return Verdict(False, str(error))
+        try:
+            problem = f"it ended with status {process.wait(_TIMEOUT_SECONDS)}"
+        except subprocess.TimeoutExpired:
+            process.kill()  # with no wait, since a process in a driver call survives SIGKILL
+            problem = f"it did not end in {_TIMEOUT_SECONDS:g} seconds"
+        output.seek(0)
+        errors.seek(0)
+        said, last_words = output.read(), errors.read().decode(errors="replace").splitlines()[-1:]
+    problem = ", ".join([*last_words, problem])
+    return Verdict(_LAUNCHING.encode() in said, None if _PASSED.encode() in said else problem)
 
 
 def _launch(runtime: str, launcher: str, device: int, reaches_host: bool) -> None:
@@ -68,13 +74,19 @@ def _launch(runtime: str, launcher: str, device: int, reaches_host: bool) -> Non
         address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
         aligned = c_void_p(address + -address % _BYTES)
         call("aclrtHostRegister", aligned, c_uint64(_BYTES), 0, byref(packed))
+        if not packed.value:
+            sys.exit("the driver gives no address for memory that it has mapped")
 
-    # The table holds one range, its one plane and its one block id. kernel.py has the layout.
-    words = [_BYTES, packed.value or 0, 0, _BYTES, 1, 1]
-    words += [0, block.value or 0, _BYTES, _BYTES, 1, _BYTES, 0]
+    # One range, its two planes and its one block id, as in kernel.py. The second plane has 16
+    # unaligned rows of 475 bytes, which is the most that the worker's probe asks of the device.
+    base, half = block.value or 0, _BYTES // 2
+    nbytes = half + 16 * 475
+    words = [nbytes, packed.value or 0, 0, nbytes, 2, 1]
+    words += [0, base, half, half, 1, _BYTES]
+    words += [half, base + half + 37, 475, 1024, 16, _BYTES, 0]
     table = (c_uint64 * len(words))(*words)
     ctypes.memmove(host_table, table, ctypes.sizeof(table))
-    sizes = c_uint64(ctypes.sizeof(table)), c_uint64(_BYTES)
+    sizes = c_uint64(ctypes.sizeof(table)), c_uint64(nbytes)
     copy = ctypes.CDLL(launcher).lmcache_ascend_copy  # loading needs the device to be set
     print(_LAUNCHING, flush=True)
     for to_cache in 0, 1:

@@ -64,16 +64,17 @@ class NpuConnector:
         self.holds_registration = holds_registration
         self._pools: list[MappedPool] = []
         self._closed = False
+        allowed_paths(route, copier)  # a wrong setting is refused before anything is allocated
         max_planes = max(len(group.planes) for group in groups.values())
         # A staging buffer need not be larger than the whole cache.
         cache_bytes = sum(n * groups[name].block_bytes for name, n in self._num_blocks.items())
         buffer_bytes = min(buffer_bytes, max(cache_bytes, _MIN_STAGING_BYTES))
         try:
             with acl.OnDevice(self._device.index):
-                allowed = allowed_paths(route, copier, self._device.index)
                 self._saves = CopyQueue(self._device, Direction.SAVE, buffer_bytes)
                 self._loads = CopyQueue(self._device, Direction.LOAD, buffer_bytes)
-                self.route, self.copier = probe.choose(self._saves, self._loads, allowed, cores)
+                path = probe.choose(self._saves, self._loads, route, copier, cores)
+                self.route, self.copier = path
                 streams = self._saves.streams + self._loads.streams
                 chosen = probe.make_copier(self.copier, streams, max_planes, cores)
         except (RuntimeError, OSError) as error:

@@ -5,6 +5,7 @@ the batch's ranges the table holds the kernel's `BlockRange`, then its `Plane`s,
 """
 
 import ctypes
+import functools
 import os
 from array import array
 from collections import deque
@@ -15,11 +16,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl, build, canary
 from lmcache_ascend.npu.batches import MAX_BLOCK_IDS, MAX_RANGES, Batch
 from lmcache_ascend.npu.planes import GroupPlanes
-from lmcache_ascend.npu.routes import CopierKind
+from lmcache_ascend.npu.routes import CopierKind, RuledOut
 from lmcache_ascend.npu.streams import CopyStream, Direction, Work
+
+logger = get_logger(__name__)
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
 # The model needs the vector cores too, and a few of them are reported to fill the link to the host.
@@ -72,14 +76,19 @@ def _load_launcher() -> Callable[..., int]:
 
 
 def check_direct(device: int) -> None:
-    """Raises KernelUnavailable unless the kernel has reached host memory in another process."""
+    """Raises RuledOut unless the kernel has reached host memory in another process."""
     if problem := _run_canary(device, reaches_host=True).problem:
-        raise KernelUnavailable(f"A trial process could not copy to host memory: {problem}.")
+        raise RuledOut(f"a trial process could not copy to host memory: {problem}")
 
 
 def vector_cores(device: torch.device) -> int:
     properties = torch.npu.get_device_properties(device)
     return getattr(properties, "vector_core_num", None) or _MIN_VECTOR_CORES
+
+
+@functools.cache  # once is enough
+def _warn_untried(problem: str) -> None:
+    logger.warning("The kernel is used untried, since its trial process got no device: %s", problem)
 
 
 def _run_canary(device: int, reaches_host: bool) -> canary.Verdict:
@@ -106,6 +115,8 @@ class KernelCopier:
         has_launched, problem = _run_canary(device.index, reaches_host=False)
         if has_launched and problem:
             raise KernelUnavailable(f"The kernel failed in a trial process: {problem}. {_CURE}")
+        if problem:
+            _warn_untried(problem)
         self._cores = min(cores, vector_cores(device))
         self._bytes_per_core = bytes_per_core
         words = MAX_RANGES * (_RANGE_WORDS + max_planes * _PLANE_WORDS) + MAX_BLOCK_IDS

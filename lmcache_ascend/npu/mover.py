@@ -56,7 +56,7 @@ class BlockMover:
         """
         self._device = device
         self._lock = threading.Lock()
-        kinds = [path.copier for path in allowed_paths(Route.STAGED, copier, device.index)]
+        kinds = [path.copier for path in allowed_paths(Route.STAGED, copier)]
         problems = []
         with acl.OnDevice(device.index):
             self._stream = CopyStream(device, buffer_bytes, bounces=False)

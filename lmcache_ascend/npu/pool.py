@@ -14,21 +14,17 @@ from collections import Counter
 from lmcache_ascend import linux
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl
-from lmcache_ascend.npu.routes import Route
+from lmcache_ascend.npu.routes import Route, RuledOut
 
 logger = get_logger(__name__)
 
-# Registering takes a few tenths of a second for each GiB. Smaller segments would be ready sooner,
-# but a copy is split wherever it crosses from one segment to the next.
+# Mapping takes a few tenths of a second for each GiB. Smaller segments would be ready sooner, but a
+# copy is split wherever it crosses from one segment to the next.
 SEGMENT_BYTES = 1 << 30
 # Mapping sends the address of every page to the device, which has been seen to run out of room for
 # them at about 200 GB.
 MAX_MAPPED_BYTES = 64 << 30
 _CLOSE_SECONDS = 5.0
-
-
-class _Refused(Exception):
-    """A segment cannot take some route."""
 
 
 class MappedPool:
@@ -60,7 +56,7 @@ class MappedPool:
         self.segment_bytes = segment_bytes
         self.routes = [Route.BOUNCE] * -(-size // segment_bytes)
         self.device_addresses = [0] * len(self.routes)  # for kernels, of the mapped segments
-        self.refusal: str | None = None  # why the first refused segment was refused
+        self.refusal: Exception | None = None  # of the first segment that was refused
         self.closed = False
         self._route = route
         self._mappable_bytes = max_mapped_bytes if route is Route.DIRECT else 0
@@ -110,7 +106,7 @@ class MappedPool:
                 with acl.OnDevice(device):
                     self._register_segments()
         except Exception as error:
-            self.refusal = acl.describe(error)
+            self.refusal = error
         self._registration_ended.set()
         self._unused.wait()
         try:
@@ -134,8 +130,8 @@ class MappedPool:
                 try:
                     self.routes[index] = attempt(index, self.address + start, nbytes)
                     break
-                except (_Refused, acl.AclError) as error:
-                    self.refusal, is_refused = self.refusal or str(error), True
+                except (RuledOut, acl.AclError) as error:
+                    self.refusal, is_refused = self.refusal or error, True
             slowed[self.routes[index]] += is_refused
         for route, count in (+slowed).items() if self._warns else ():
             logger.warning(
@@ -148,11 +144,14 @@ class MappedPool:
             try:
                 linux.lock_pages(address, nbytes)
             except OSError as error:
-                raise _Refused(
+                raise RuledOut(
                     "Linux before 5.19 may swap out mapped pages unless they are locked, and mlock "
                     f"failed ({error.strerror}): raise `ulimit -l`, or grant CAP_IPC_LOCK"
                 ) from None
-        self.device_addresses[index] = acl.map_for_kernels(address, nbytes)
+        if not (mapped := acl.map_for_kernels(address, nbytes)):
+            acl.unregister(address)
+            raise RuledOut("the driver gives no address for memory that it has mapped")
+        self.device_addresses[index] = mapped
         self._registered.append(address)
         self._mappable_bytes -= nbytes
         return Route.DIRECT
@@ -163,6 +162,6 @@ class MappedPool:
                 self._registered.append(address)
         except acl.AclError as error:
             if error.code == acl.NOT_SUPPORTED:
-                raise _Refused("pinning shared memory takes CANN 8.5 or a newer driver") from None
+                raise RuledOut("pinning shared memory takes CANN 8.5 and driver 25.5") from None
             raise
         return Route.STAGED

@@ -7,8 +7,9 @@ and what a driver lets a process register depends on its version.
 import mmap
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from lmcache_ascend.npu import acl, kernel, routes
 from lmcache_ascend.npu.batches import Copy
 from lmcache_ascend.npu.planes import GroupPlanes, Plane
 from lmcache_ascend.npu.pool import MappedPool
-from lmcache_ascend.npu.routes import CopierKind, CopyPath, CopyPathError, Route
+from lmcache_ascend.npu.routes import AUTO, CopierKind, CopyPath, CopyPathError, Route, RuledOut
 from lmcache_ascend.npu.streams import (
     STAGING_BYTES,
     Copier,
@@ -52,6 +53,7 @@ class Trial(NamedTuple):
     problem: str | None  # None if every byte came back, and no other was touched
     save_gbps: float = 0.0
     load_gbps: float = 0.0
+    is_ruled_out: bool = False  # the host lacks what the route needs, so no copy was tried
 
 
 class _TrialFailed(Exception):
@@ -71,8 +73,23 @@ def make_copier(
     return kernel.KernelCopier(streams, max_planes, cores, bytes_per_core)
 
 
-def choose(saves: CopyQueue, loads: CopyQueue, paths: list[CopyPath], cores: int) -> CopyPath:
-    """Logs and returns the first path that works on these queues.
+def trials_in_turn(route: str, copier: str, run: Callable[[CopyPath], Trial]) -> Iterator[Trial]:
+    """The trials that these settings call for, up to the first that passes.
+
+    A route that was asked for is replaced by the next slower one only if it is ruled out.
+    """
+    for path in routes.allowed_paths(route, copier):
+        yield (trial := run(path))
+        if not trial.problem:
+            return
+        if trial.is_ruled_out and route != AUTO:
+            slower = Route.STAGED if route == Route.DIRECT else Route.BOUNCE
+            yield from trials_in_turn(slower, copier, run)
+            return
+
+
+def choose(saves: CopyQueue, loads: CopyQueue, route: str, copier: str, cores: int) -> CopyPath:
+    """Logs and returns the first path that these settings allow and that works on these queues.
 
     If none does, this closes the queues and raises CopyPathError. Call it on a thread whose device
     is set.
@@ -81,11 +98,12 @@ def choose(saves: CopyQueue, loads: CopyQueue, paths: list[CopyPath], cores: int
     failed: dict[str, list[CopyPath]] = {}  # by problem
     with open(linux.memfd_create("lmcache-ascend-probe"), "rb") as pool:
         os.posix_fallocate(pool.fileno(), 0, prober.nbytes)
-        for path in paths:
-            if not (problem := prober.trial(pool.fileno(), path, cores).problem):
-                _log_choice(path, failed)
+        for trial in trials_in_turn(route, copier, partial(prober.trial, pool.fileno(), cores)):
+            path = CopyPath(trial.route, trial.copier)
+            if not trial.problem:
+                _log_choice(path, failed, is_forced=route != AUTO)
                 return path
-            failed.setdefault(" ".join(problem.split()), []).append(path)
+            failed.setdefault(" ".join(trial.problem.split()), []).append(path)
             if prober.has_faulted:
                 break
     close_queues(saves, loads)
@@ -112,17 +130,17 @@ def survey(
         try:
             prober = _Prober(saves, loads, _SURVEY_ROW_BYTES, num_blocks)
             return [
-                prober.trial(pool_fd, p, n) for p in paths or routes.candidates() for n in cores
+                prober.trial(pool_fd, n, p) for p in paths or routes.candidates() for n in cores
             ]
         finally:
             close_queues(saves, loads)
 
 
-def _log_choice(path: CopyPath, failed: Mapping[str, list[CopyPath]]) -> None:
+def _log_choice(path: CopyPath, failed: Mapping[str, list[CopyPath]], is_forced: bool) -> None:
     chosen = f"KV is copied by the {path.route} route with the {path.copier} copier"
     if failed:
         logger.warning("%s, since faster ways do not work. %s", chosen, _explain(failed))
-    elif not (chip := routes.chip()).is_supported:
+    elif not (is_forced or (chip := routes.chip()).is_supported):
         logger.warning(
             "%s. An %s gets the way that needs least of it, unless LMCACHE_ASCEND_ROUTE names "
             "another. `lmcache-ascend doctor` shows which others work.",
@@ -158,7 +176,7 @@ class _Prober:
         # for a pool that is gone, and fault.
         self._copiers: list[Copier] = []
 
-    def trial(self, pool_fd: int, path: CopyPath, cores: int) -> Trial:
+    def trial(self, pool_fd: int, cores: int, path: CopyPath) -> Trial:
         """Times the last round."""
         try:
             copier = self._prepare(path, cores)
@@ -166,6 +184,8 @@ class _Prober:
             with closing(pool):
                 if not pool.wait_for_registration(TIMEOUT_SECONDS):
                     raise _TrialFailed("registering shared memory does not finish")
+                if isinstance(pool.refusal, RuledOut):
+                    raise pool.refusal
                 if pool.refusal:
                     raise _TrialFailed(
                         f"the driver does not register shared memory: {pool.refusal}"
@@ -175,8 +195,8 @@ class _Prober:
                 self._cache.copy_(torch.from_numpy(self._expected))
                 rates = [self._round_trip(pool, packed, copier) for _ in range(_ROUNDS)]
             return Trial(*path, None, *rates[-1])
-        except kernel.KernelUnavailable as error:
-            return Trial(*path, str(error))
+        except (RuledOut, kernel.KernelUnavailable) as error:
+            return Trial(*path, str(error), is_ruled_out=isinstance(error, RuledOut))
         except Exception as error:
             problem = acl.describe(error)
             self.has_faulted |= acl.is_fault(problem)
@@ -186,8 +206,8 @@ class _Prober:
         """Raises unless the path is safe to try in this process."""
         if not (self._saves.is_idle and self._loads.is_idle):
             raise _TrialFailed("an earlier trial is still on the device")
-        if path.route is Route.DIRECT and (obstacle := routes.why_not_direct(self._device.index)):
-            raise _TrialFailed(obstacle)
+        if path.route is Route.DIRECT:
+            routes.check_direct(self._device.index)
         streams = self._saves.streams + self._loads.streams
         copier = make_copier(path.copier, streams, _SCRATCH_PLANES, cores, _BYTES_PER_CORE)
         self._copiers.append(copier)

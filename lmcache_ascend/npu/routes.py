@@ -33,6 +33,10 @@ class CopyPathError(Exception):
     """No route and copier that the settings allow works. The message says why for each."""
 
 
+class RuledOut(Exception):
+    """This host lacks what a route needs, which is known without trying a copy."""
+
+
 class Chip(StrEnum):
     A2 = "A2"
     A3 = "A3"
@@ -73,7 +77,7 @@ def candidates() -> list[CopyPath]:
     ]
 
 
-def allowed_paths(route: str, copier: str, device: int) -> list[CopyPath]:
+def allowed_paths(route: str, copier: str) -> list[CopyPath]:
     """What a worker with these settings tries, in order. Raises CopyPathError if nothing."""
     for setting, given, choices in (("route", route, Route), ("copier", copier, CopierKind)):
         known = tuple(map(str, choices))
@@ -82,18 +86,14 @@ def allowed_paths(route: str, copier: str, device: int) -> list[CopyPath]:
     allowed = [p for p in candidates() if route in (AUTO, p.route) and copier in (AUTO, p.copier)]
     if not allowed:
         raise CopyPathError("the direct route needs the kernel copier")
-    if not chip().is_supported:
-        return allowed[-1:]  # the slowest needs least of the chip and its driver
-    if route == Route.DIRECT and why_not_direct(device):
-        return allowed + [CopyPath(r, CopierKind.KERNEL) for r in (Route.STAGED, Route.BOUNCE)]
-    return allowed
+    # On another chip only the slowest is tried, which needs least of the chip and its driver.
+    return allowed if chip().is_supported else allowed[-1:]
 
 
-def why_not_direct(device: int) -> str | None:
-    """What forbids the direct route on this host, so that it must not even be tried."""
+def check_direct(device: int) -> None:
+    """Raises RuledOut unless the driver and Linux allow the direct route."""
     if not acl.kernels_reach_host(device):
-        return "the driver does not say that vector cores can reach host memory, as 26.1 would"
+        raise RuledOut("the driver does not say that vector cores can reach host memory")
     # A DMA pins its pages anew for each copy, so the staged route is safe on any Linux.
     if linux.version() <= (5, 10):
-        return "Linux 5.10 and older may move pages that are mapped for the device"
-    return None
+        raise RuledOut("Linux 5.10 and older may move pages that are mapped for the device")

@@ -41,7 +41,7 @@ _STREAMS_PER_QUEUE = 2
 # whole device waits for 256 MiB at most, and one part runs while a poll queues the next.
 _BATCHES_PER_PART, _PARTS_ON_DEVICE = 4, 2
 # torch_npu hands out its streams in rotation, so the model or HCCL could get one of ours. Streams
-# of this priority come from another pool.
+# of this priority come from another pool, except on old releases of torch_npu, which ignore it.
 _STREAM_PRIORITY = -1
 # After one error the rest of a stream's work may still run, so its event is queried again. An event
 # that keeps failing is on a stream that has stopped, and will never be reached.
@@ -134,6 +134,7 @@ class CopyStream:
         self.bounce_address: int = self._bounce.data_ptr()
         self.bounce_in_use = False
         self._handle: int | None = None
+        self._waited_for: Event | None = None
 
     @property
     def handle(self) -> int:
@@ -147,8 +148,11 @@ class CopyStream:
         return self._handle
 
     def wait_event(self, event: Event) -> None:
-        self._handle = None
-        self._torch_stream.wait_event(event)
+        """Does nothing for the event that it waited for last, which spares a read of `handle`."""
+        if event is not self._waited_for:
+            self._handle = None
+            self._torch_stream.wait_event(event)
+            self._waited_for = event
 
     def record_event(self) -> Event:
         return self._torch_stream.record_event()

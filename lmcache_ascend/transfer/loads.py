@@ -1,5 +1,6 @@
 """A worker's loads. Each ends exactly once, and as a success only if every byte has arrived."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -121,7 +122,7 @@ class Loads:
             if pending.may_fail:
                 self._end(pending, succeeded=False)
             elif is_fault:
-                self.is_stranded = True
+                self.is_stranded, pending.retry_at = True, math.inf
 
     def _attempt(self, pending: _PendingLoad) -> str | None:
         """Starts or polls the copy, and returns its error if it has failed."""

@@ -238,6 +238,7 @@ def test_a_hit_must_be_whole_and_give_the_same_answer(change, level):
 @pytest.mark.parametrize(
     ("variables", "line", "secrets"),
     [
+        ({"FOO_BYPASS": "2", "URL": "redis://hunter2@host/0"}, "", {"hunter2"}),
         ({"REDISCLI_AUTH": "123456", "MYSQL_PWD": "a", "OBS_SK": "b"}, "", {"123456", "a", "b"}),
         ({"LMCACHE_EXTRA_CONFIG": '{"password": "a", "region": "b"}'}, "", {"a"}),
         ({"URL": "redis://me:p@ss@host?db=2&token=t"}, "", {"p@ss", "t"}),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lmcache_ascend import linux
+from lmcache_ascend.npu import acl, canary, kernel
 from lmcache_ascend.npu.connector import Copy, CopyPathError
 from lmcache_ascend.testing import emulator
 from tests.npu.bench import SEGMENT, finish, interleaved
@@ -67,9 +68,10 @@ def test_what_is_not_mapped_is_staged(npu, host, logged, limit):
     assert ("1 of the host pool's 4 segments take the staged" in logged[-1]) == (limit != "ours")
 
 
-def test_a_runtime_that_cannot_pin_bounces_and_maps_nothing(npu, host, logged):
+@pytest.mark.parametrize("route", ["auto", "direct", "staged"])
+def test_a_runtime_that_cannot_pin_bounces_and_maps_nothing(npu, host, logged, route):
     npu.set(chip=3, old_runtime=1, map_limit=0)
-    b = host()
+    b = host(route)
     assert way(b) == ("bounce", "kernel")
     assert "CANN 8.5" in logged[0] and "ulimit" not in logged[0]
     assert_works(b)
@@ -82,6 +84,14 @@ def test_direct_is_not_tried_unless_the_driver_says_that_it_can(npu, host, logge
     assert way(b) == ("staged", "kernel")
     assert "the driver does not say" in logged[0]
     assert_works(b)
+
+
+def test_a_mapping_with_no_address_is_staged(npu, host, monkeypatch):
+    npu.set(chip=3)
+    b, map_for_kernels = host(mapped=False), acl.map_for_kernels
+    monkeypatch.setattr(acl, "map_for_kernels", lambda *segment: 0 * map_for_kernels(*segment))
+    assert_works(b.map_pool())
+    assert set(b.pool.routes) == {"staged"}
 
 
 def test_an_a3_gets_a_mapping_that_is_aligned(npu, bench):
@@ -154,6 +164,7 @@ def test_an_a5_takes_what_needs_least_unless_it_is_told_otherwise(npu, host, log
     assert_works(b)
     assert npu.counters()["launches"] == npu.counters()["registrations"] == 0
     assert way(host("staged")) == ("staged", "torch")
+    assert "A5" not in logged[-1]
 
 
 # Cores and streams
@@ -186,6 +197,15 @@ def test_a_long_load_is_queued_a_little_at_a_time(npu, host, route):
     b.check(transfer)
 
 
+@pytest.mark.parametrize(("route", "streams"), [("direct", 1), ("staged", 2)])
+def test_direct_takes_one_stream_and_each_waits_once_for_the_model(npu, host, route, streams):
+    """After each wait the host must empty torch_npu's task queue, which holds the model's work."""
+    b = host(route)
+    npu.reset_counters()
+    finish(b.load(EVERYTHING))
+    assert npu.counters()["waits"] == streams
+
+
 def test_our_streams_are_none_of_those_that_the_model_and_hccl_share(host):
     theirs = {torch.npu.Stream().npu_stream for _ in range(32)}
     connector = host().connector
@@ -213,7 +233,6 @@ def test_the_probe_sees_a_stale_cache(npu, host, logged, stale_cache, expected):
 @pytest.fixture
 def in_every_process(npu, monkeypatch):
     """Sets switches here and for subprocesses, whose earlier verdicts no longer hold."""
-    from lmcache_ascend.npu import canary
 
     def set_switches(**switches):
         npu.set(**switches)
@@ -247,10 +266,32 @@ def test_nor_for_lmcaches_objects(npu, in_every_process):
     assert npu.counters()["faults"] == 0
 
 
-def test_a_second_process_that_gets_no_device_rules_out_only_direct(npu, host, in_every_process):
+@pytest.mark.parametrize("route", ["auto", "direct"])
+def test_a_second_process_that_gets_no_device_rules_out_only_direct(
+    npu, host, logged, in_every_process, route
+):
+    kernel._warn_untried.cache_clear()
     in_every_process(devices=0)
     npu.set(chip=3, devices=2)
+    assert way(host(route)) == ("staged", "kernel")
+    assert sum("used untried" in line for line in logged) == 1
+
+
+def test_a_trial_process_that_hangs_is_left_behind(
+    npu, host, logged, in_every_process, monkeypatch
+):
+    monkeypatch.setattr(canary, "_TIMEOUT_SECONDS", 1)
+    in_every_process(chip=3, hold_register=1)
+    npu.set(hold_register=0)
     assert way(host()) == ("staged", "kernel")
+    assert "did not end in 1 seconds" in logged[-1]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_fault"), [(507011, True), (507017, True), (507035, True), (507002, False)]
+)
+def test_which_errors_are_faults(code, is_fault):
+    assert acl.is_fault(f"NPU function error: x, error code is {code}") == is_fault
 
 
 def test_a_fault_ends_every_stream_and_no_other_route_helps(npu, host):

@@ -149,7 +149,7 @@ def _read_settings(transfer: TransferConfig) -> tuple[Settings, Iterator[Finding
         settings = load_settings(extra_config)
         return settings, _check_settings(settings)
     # `extra_config` is read for its secrets, which the report must hide.
-    settings = pick_settings(("copier", "prefill_only", "extra_config"), extra_config)
+    settings = pick_settings(("copier", "copy_cores", "prefill_only", "extra_config"), extra_config)
     return settings, iter([info("settings", "LMCache reads them, and no host store is used")])
 
 

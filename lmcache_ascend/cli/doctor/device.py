@@ -6,6 +6,7 @@ Each route's trial has a process of its own, since a fault on the device would f
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _NPU_BYTES, _FAKE_NPU_BYTES = 256 << 20, 8 << 20
 _CORE_COUNTS = 1, 2, 4, 8, 16
 _ENOUGH = 0.9  # of the best speed: more cores than reach this are better left to the model
-_TRIAL_SHARE = 0.4  # of the probe's time, so that a trial that hangs leaves some for the others
+_TRIAL_SHARE = 0.8  # of --timeout, so that a trial that hangs is ended before the whole probe is
 CURE = (
     "Source CANN's set_env.sh. In a container, pass /dev/davinci* and mount the driver, as "
     "docker/run does. `npu-smi info` should list the device as healthy and free."
@@ -50,31 +51,42 @@ def check(settings: Settings, options: Options) -> Iterator[Finding]:
         paths = [path for path in paths if path.copier != "kernel"]
         yield warning("kernel library", str(error), "Until then, torch operators copy more slowly.")
 
-    nbytes, working = _FAKE_NPU_BYTES if is_fake else _NPU_BYTES, []
+    nbytes, results = _FAKE_NPU_BYTES if is_fake else _NPU_BYTES, {}
+    run = partial(_in_own_process, nbytes, settings.has_lower_tier, options)
     for path in paths:
-        (trial,) = _in_own_process(path, [settings.copy_cores], nbytes, options)
+        (trial,) = run(path, [settings.copy_cores])
+        results[path] = trial
         if trial.problem:
             cure = "Remove that cause, or leave it to another route."
             yield warning(", ".join(path), trial.problem, cure)
         else:
-            working.append(path)
             speeds = f"save {trial.save_gbps:.2f} GB/s, load {trial.load_gbps:.2f} GB/s"
             yield info(", ".join(path), f"byte-exact, {speeds}")
 
-    try:
-        allowed = routes.allowed_paths(settings.route, settings.copier, options.device)
-    except routes.CopyPathError:
-        allowed = []
-    if not (chosen := next((path for path in allowed if path in working), None)):
-        cure = "Unset LMCACHE_ASCEND_ROUTE and LMCACHE_ASCEND_COPIER." if working else CURE
+    if not (chosen := _choice_of_engines(settings, results)):
+        is_forced = any(not trial.problem for trial in results.values())
+        cure = "Unset LMCACHE_ASCEND_ROUTE and LMCACHE_ASCEND_COPIER." if is_forced else CURE
         yield problem("engines will use", "no route that the settings allow works", cure)
         return
     yield info("engines will use", ", ".join(chosen))
     if chosen.copier == "kernel":
         most = kernel.vector_cores(torch.device("npu", options.device))
         counts = sorted({min(count, most) for count in (*_CORE_COUNTS, settings.copy_cores, most)})
-        trials = _in_own_process(chosen, counts, nbytes, options)
-        yield from recommend_cores(dict(zip(counts, trials, strict=True)), settings.copy_cores)
+        trials = dict(zip(counts, run(chosen, counts), strict=True))
+        yield from recommend_cores(trials, settings.copy_cores)
+
+
+def _choice_of_engines(settings: Settings, results: "dict[CopyPath, Trial]") -> "CopyPath | None":
+    from lmcache_ascend.npu import probe, routes
+
+    def result_of(path: "CopyPath") -> "Trial":
+        return results.get(path) or probe.Trial(*path, "there is no kernel library")
+
+    try:
+        *_, last = probe.trials_in_turn(settings.route, settings.copier, result_of)
+    except routes.CopyPathError:
+        return None
+    return None if last.problem else routes.CopyPath(last.route, last.copier)
 
 
 def recommend_cores(trials: "dict[int, Trial]", in_use: int) -> Iterator[Finding]:
@@ -93,14 +105,15 @@ def recommend_cores(trials: "dict[int, Trial]", in_use: int) -> Iterator[Finding
 
 
 def _in_own_process(
-    path: "CopyPath", counts: Sequence[int], nbytes: int, options: Options
+    nbytes: int, populate: bool, options: Options, path: "CopyPath", counts: Sequence[int]
 ) -> "list[Trial]":
     """A trial for each number of cores. They all fail if the process crashes or hangs."""
     from lmcache_ascend.npu.probe import Trial
 
     context = multiprocessing.get_context("spawn")
     answers, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_try, args=(path, counts, nbytes, options.device, sender))
+    arguments = nbytes, populate, options.device, path, counts, sender
+    process = context.Process(target=_try, args=arguments)
     process.start()
     sender.close()
     seconds = _TRIAL_SHARE * options.timeout_seconds
@@ -118,7 +131,12 @@ def _in_own_process(
 
 
 def _try(
-    path: "CopyPath", counts: Sequence[int], nbytes: int, device: int, answers: Connection
+    nbytes: int,
+    populate: bool,
+    device: int,
+    path: "CopyPath",
+    counts: Sequence[int],
+    answers: Connection,
 ) -> None:
     """The trial's process. It takes its memory as a store does, since page size affects speed."""
     import torch
@@ -128,7 +146,7 @@ def _try(
     from lmcache_ascend.store.process.pool import SharedPool
 
     try:
-        with closing(SharedPool(nbytes)) as pool:
+        with closing(SharedPool(nbytes, populate)) as pool:
             trials = probe.survey(torch.device("npu", device), pool.fd, pool.size, [path], counts)
     except Exception as error:
         trials = [probe.Trial(*path, acl.describe(error))] * len(counts)

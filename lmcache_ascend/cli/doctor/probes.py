@@ -9,9 +9,9 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from tempfile import TemporaryFile
 
 from lmcache_ascend.cli.doctor import device, engine, model, store
 from lmcache_ascend.cli.doctor.findings import Finding, Level, guarded, problem
@@ -26,17 +26,19 @@ def run(name: str, settings: Settings, options: Options) -> Iterator[Finding]:
     code = f"from {__name__} import _probe_main; _probe_main()"
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     # Files, not pipes: a grandchild that outlives the probe could hold a pipe open.
-    with tempfile.TemporaryFile() as answers, tempfile.TemporaryFile() as log:
+    with TemporaryFile() as question, TemporaryFile() as answers, TemporaryFile() as log:
+        pickle.dump((name, settings, options), question)
+        question.seek(0)
         probe = subprocess.Popen(
             [sys.executable, "-c", code],
-            stdin=subprocess.PIPE,
+            stdin=question,
             stdout=answers,
             stderr=log,
             env={**os.environ, "PYTHONPATH": path},
             start_new_session=True,
         )
         try:
-            probe.communicate(pickle.dumps((name, settings, options)), options.timeout_seconds)
+            _wait(probe, answers.fileno(), options.timeout_seconds)
             ending = probe.returncode and f"ended with status {probe.returncode}"
         except subprocess.TimeoutExpired:
             ending = f"did not finish in {options.timeout_seconds:g} seconds"
@@ -53,6 +55,18 @@ def run(name: str, settings: Settings, options: Options) -> Iterator[Finding]:
             last_lines = log.read().decode(errors="replace").splitlines()[-5:]
             detail = "\n".join([f"the check {ending}", *last_lines])
             yield problem(name, detail, _PROBES[name].CURE)
+
+
+def _wait(probe: subprocess.Popen[bytes], answers_fd: int, seconds: float) -> None:
+    """Raises TimeoutExpired once a whole period of `seconds` has brought no new finding."""
+    size = 0
+    while True:
+        try:
+            probe.wait(seconds)
+            return
+        except subprocess.TimeoutExpired:
+            if size == (size := os.fstat(answers_fd).st_size):
+                raise
 
 
 def _probe_main() -> None:

@@ -18,6 +18,7 @@ from lmcache.logging import init_logger
 from lmcache.v1.platform import torch_ops
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lmcache_ascend.config.load import pick_settings
 from lmcache_ascend.integration.lmcache import cache_contexts
 from lmcache_ascend.integration.lmcache.paged_cache import PagedCache, TokenSpan
 from lmcache_ascend.log import PREFIX
@@ -38,7 +39,8 @@ class _Cache:
     """One group of a rank's layers. Any thread may use it."""
 
     def __init__(self, layers: Layers, is_mla: bool) -> None:
-        self._paged = PagedCache(layers, is_mla)
+        cores = pick_settings(["copy_cores"], {}).copy_cores
+        self._paged = PagedCache(layers, is_mla, cores=cores)
         device, copier = self._paged.device, self._paged.copier
         logger.info("%sLMCache copies the KV of %s with the %s copier", PREFIX, device, copier)
         self._lock = threading.Lock()
