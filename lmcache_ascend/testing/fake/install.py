@@ -10,6 +10,7 @@ import torch
 from lmcache_ascend.testing.fake import (
     acl,
     aten,
+    compiler,
     graphs,
     hccl,
     interpreter,
@@ -45,6 +46,7 @@ def install() -> None:
     startup.install()
     _redirect_accelerator()
     _fill_torch_npu()
+    compiler.install(sys.modules["torch_npu"])
     _add_vendor_packages()
     _mend_other_packages()
 
@@ -57,7 +59,7 @@ def _redirect_accelerator() -> None:
         *("max_memory_allocated", "reset_peak_memory_stats"),
     )
     vars(torch.accelerator).update(
-        {name: getattr(npu, name) for name in same_name},
+        {name: _distinct(getattr(npu, name)) for name in same_name},
         current_device_index=npu.current_device,
         set_device_index=npu.set_device,
         device_index=npu.device,
@@ -66,6 +68,11 @@ def _redirect_accelerator() -> None:
     )
     torch.Stream, torch.Event = npu.Stream, npu.Event
     torch.version.cann = None
+
+
+def _distinct(function: Any) -> Any:
+    """Dynamo refuses one function under two names, and vllm-ascend gives these CUDA's names too."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _fill_torch_npu() -> None:

@@ -11,6 +11,7 @@ logger = get_logger(__name__)
 
 # vLLM profiles its largest batch at start, and its own defaults take a CPU many minutes.
 _SMALL_BATCHES = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
+_UNCOMPILED, _COMPILED = 0, 3  # vLLM's `CompilationMode.NONE` and `VLLM_COMPILE`
 
 
 def install() -> None:
@@ -22,8 +23,8 @@ def install() -> None:
 def adjust(arguments: Any) -> None:
     """Changes vLLM's `EngineArgs` in place, to suit the fake NPU.
 
-    The engine runs eagerly unless it is asked for decode graphs. Batch sizes that the user has not
-    set become small.
+    The engine runs eagerly unless it is asked for decode graphs, or for compilation by name. Batch
+    sizes that the user has not set become small.
     """
     unset = {k: v for k, v in _SMALL_BATCHES.items() if getattr(arguments, k) is None}
     # A batch must hold a token of each request and, without chunking, a whole prompt.
@@ -31,8 +32,8 @@ def adjust(arguments: Any) -> None:
     if not chunked or (arguments.max_num_seqs or 0) > _SMALL_BATCHES["max_num_batched_tokens"]:
         unset.pop("max_num_batched_tokens", None)
     changes: dict[str, object] = dict(unset)
-    if _asks_for_decode_graphs(arguments.compilation_config):
-        # Nothing is compiled here, so warming up Triton's kernels would only cost time.
+    if _asks_for_graphs(arguments.compilation_config):
+        # Triton's kernels are interpreted here, so warming them up would only cost time.
         arguments.kernel_config.enable_jit_warmup = False
     elif not arguments.enforce_eager:
         changes["enforce_eager"] = True
@@ -41,10 +42,10 @@ def adjust(arguments: Any) -> None:
         vars(arguments).update(changes)
 
 
-def _asks_for_decode_graphs(compilation: Any) -> bool:
-    """Other graphs need torch.compile, which cannot trace the fake's operators."""
+def _asks_for_graphs(compilation: Any) -> bool:
+    mode = getattr(compilation, "mode", None)
     graph_mode = getattr(compilation.cudagraph_mode, "name", None)
-    return graph_mode == "FULL_DECODE_ONLY" and compilation.mode == 0
+    return mode == _COMPILED or (mode, graph_mode) == (_UNCOMPILED, "FULL_DECODE_ONLY")
 
 
 def _adjust_servers(arg_utils: Any) -> None:
