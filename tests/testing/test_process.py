@@ -58,3 +58,14 @@ def test_a_collective_sees_queued_work_and_listens_on_loopback_only(tmp_path):
         assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     finally:
         process.end(grace_s=0)
+
+
+@pytest.mark.slow
+@pytest.mark.fake_npu
+def test_each_tcp_store_that_asks_for_any_port_gets_its_own():
+    """A data-parallel server makes two. On one socket, either could take the other's clients."""
+    from vllm.distributed.utils import create_tcp_store
+
+    options = {"is_master": True, "wait_for_workers": False}
+    first, second = (create_tcp_store("127.0.0.1", 0, **options) for _ in range(2))
+    assert first.port != second.port

@@ -1,6 +1,5 @@
 """Keeps vLLM and torch.distributed off every network interface but loopback."""
 
-import functools
 import os
 import socket
 from multiprocessing import reduction
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from lmcache_ascend.testing.fake.imports import after_import
 
 _HOST = "127.0.0.1"
+_listeners: dict[int, socket.socket] = {}  # by port
 
 
 def install() -> None:
@@ -41,6 +41,10 @@ def _tcp_store(host_name: str, port: int, is_master: bool = False, **options: An
     return dist.TCPStore(host_name, port, is_master=is_master, **options)
 
 
-@functools.cache  # TCPStores on one port share one server
 def _listener(port: int) -> socket.socket:
-    return socket.create_server((_HOST, port))
+    """TCPStores on one port share one server. Port 0 asks for a new one each time."""
+    if port in _listeners:
+        return _listeners[port]
+    listener = socket.create_server((_HOST, port))
+    _listeners[listener.getsockname()[1]] = listener
+    return listener
