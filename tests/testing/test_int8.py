@@ -33,7 +33,7 @@ def test_only_an_integer_bias_is_scaled(on_npu, bias_type, expected):
 
 
 def test_what_is_not_implemented_is_refused(on_npu):
-    with pytest.raises(TypeError, match="smooth_scales"):
+    with pytest.raises(RuntimeError, match="smooth_scales"):
         torch_npu.npu_dynamic_quant(on_npu([[1.0]]), smooth_scales=on_npu([1.0]))
     with pytest.raises(AssertionError, match="float8"):
         torch_npu.npu_dynamic_quant(on_npu([[1.0]]), dst_type=torch.float8_e4m3fn)

@@ -20,21 +20,54 @@ class Tasks(list[Work]):
             task()
 
 
+class _Recording(Tasks):
+    """A whole graph's work."""
+
+    def __init__(self) -> None:
+        self.events: list[ExternalEvent] = []  # a replay waits for these
+        self.has_collective = False
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.open: list[Tasks] = []  # the graph being captured, and then a task group within it
+        self.recording: _Recording | None = None
+        self.group: Tasks | None = None  # the task group being captured within it
         self.updating: Tasks | None = None
+        self.awaited: tuple[Stream, _Recording] | None = None  # a replay that other ranks wait for
 
 
 _thread = _Thread()
 
 
 def is_capturing() -> bool:
-    return bool(_thread.open)
+    return _thread.recording is not None
 
 
 def record(work: Work) -> None:
-    _thread.open[-1].append(work)
+    (_recording() if _thread.group is None else _thread.group).append(work)
+
+
+def record_collective(work: Work) -> None:
+    record(work)
+    _recording().has_collective = True
+
+
+def _recording() -> _Recording:
+    if _thread.recording is None:
+        raise RuntimeError("no graph is being captured")
+    return _thread.recording
+
+
+def _run_awaited_replay() -> None:
+    """Runs a replay with a collective as soon as it can run, and not when something waits for it.
+
+    An idle rank never waits for its dummy batch, so the other ranks would wait for ever.
+    """
+    if _thread.awaited is not None:
+        stream, recording = _thread.awaited
+        if all(event.is_recorded for event in recording.events):
+            _thread.awaited = None
+            stream.drain()
 
 
 def submit(stream: Stream, work: Work) -> None:
@@ -55,7 +88,7 @@ def refuse_to_capture(what: str) -> None:
 
 class NPUGraph:
     def __init__(self) -> None:
-        self._recorded: Tasks | None = None
+        self._recorded: _Recording | None = None
 
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
         assert capture_error_mode == "global", capture_error_mode
@@ -63,18 +96,21 @@ class NPUGraph:
             raise RuntimeError("a graph is being captured already")
         if not streams.current_stream().stream_id:
             raise RuntimeError("NPU graphs must be captured on a non-default stream")
-        _thread.open.append(Tasks())
+        _thread.recording = _Recording()
         acl.runtime.set(capturing=1)
 
     def capture_end(self) -> None:
         acl.runtime.set(capturing=0)
-        self._recorded, _thread.open = _thread.open[0], []
+        self._recorded, _thread.recording, _thread.group = _recording(), None, None
         streams.synchronize()  # runs the capture's own work now, and not at some later wait
 
     def replay(self) -> None:
         if self._recorded is None:
             raise RuntimeError("Called NPUGraph::replay without a preceding successful capture")
         submit(streams.current_stream(), self._recorded)
+        if self._recorded.has_collective:
+            _thread.awaited = streams.current_stream(), self._recorded
+            _run_awaited_replay()
 
     def reset(self) -> None:
         self._recorded = None
@@ -103,11 +139,13 @@ def graph(
 def graph_task_group_begin(stream: Stream) -> None:
     group = Tasks()
     record(group)
-    _thread.open.append(group)
+    _thread.group = group
 
 
 def graph_task_group_end(stream: Stream) -> Tasks:
-    return _thread.open.pop()
+    group, _thread.group = _thread.group, None
+    assert group is not None, "no task group was begun"
+    return group
 
 
 def graph_task_update_begin(stream: Stream, handle: Tasks) -> None:
@@ -123,22 +161,24 @@ def graph_task_update_end(stream: Stream) -> None:
 class ExternalEvent(Event):
     """Holds a replay back until the host has updated a task group, and recorded this event."""
 
-    _is_recorded = False
+    is_recorded = False
 
     def record(self, stream: Stream | None = None) -> None:
         refuse_to_capture("the record of an ExternalEvent")
-        self._is_recorded = True
+        self.is_recorded = True
         super().record(stream)
+        _run_awaited_replay()
 
     def wait(self, stream: Stream | None = None) -> None:
         if is_capturing():
             record(self._require_a_record)
+            _recording().events.append(self)
         else:
             super().wait(stream)
 
     def reset(self, stream: Stream | None = None) -> None:
-        submit(stream or streams.current_stream(), lambda: setattr(self, "_is_recorded", False))
+        submit(stream or streams.current_stream(), lambda: setattr(self, "is_recorded", False))
 
     def _require_a_record(self) -> None:
-        if not self._is_recorded:
+        if not self.is_recorded:
             raise RuntimeError("the graph would wait for ever: nothing recorded its ExternalEvent")

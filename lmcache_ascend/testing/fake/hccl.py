@@ -22,6 +22,7 @@ _COLLECTIVES = (
     "reduce_scatter_tensor",
     "send",
 )
+_ASYNCHRONOUS = ("irecv", "isend")
 
 
 class ProcessGroupHCCL:
@@ -33,6 +34,8 @@ class ProcessGroupHCCL:
 def install() -> None:
     dist.Backend.register_backend("hccl", dist.ProcessGroupGloo, devices=["npu", "cpu"])
     dist.is_hccl_available = lambda: True
+    # vllm-ascend asks for this name under expert parallelism, even if no fused operator takes it.
+    dist.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank: f"hccl-{id(backend)}"
     for name in _COLLECTIVES:
         setattr(dist, name, _on_host(getattr(dist, name)))
 
@@ -40,16 +43,27 @@ def install() -> None:
 def _on_host(collective: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(collective)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return collective(*map(_lower, args), **{k: _lower(v) for k, v in kwargs.items()})
+        lowered = {name: _lower(value) for name, value in kwargs.items()}
+        work = functools.partial(collective, *map(_lower, args), **lowered)
+        if graphs.is_capturing() and any(map(_is_on_device, [*args, *kwargs.values()])):
+            if kwargs.get("async_op") or collective.__name__ in _ASYNCHRONOUS:
+                graphs.refuse_to_capture("an asynchronous collective")
+            graphs.record_collective(work)
+        return work()
 
     return call
+
+
+def _is_on_device(argument: Any) -> bool:
+    if isinstance(argument, list):
+        return any(map(_is_on_device, argument))
+    return isinstance(argument, torch.Tensor) and argument.is_npu
 
 
 def _lower(argument: Any) -> Any:
     if isinstance(argument, list):
         return [_lower(item) for item in argument]
-    if isinstance(argument, torch.Tensor) and argument.is_npu:
-        graphs.refuse_to_capture("a collective")
+    if _is_on_device(argument):
         streams.current_stream(argument.device).drain()
         return memory.host_view(argument)
     return argument

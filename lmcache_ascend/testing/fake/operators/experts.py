@@ -1,9 +1,10 @@
-"""Mixtures of experts, in float or int8 and without expert parallelism, and LoRA adapters."""
+"""Mixtures of experts, in float or int8, and LoRA adapters."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmcache_ascend.testing.fake.dispatch import operator, queued_operator
@@ -51,18 +52,29 @@ def npu_moe_init_routing_v2(
     active_expert_range: Sequence[int],
     quant_mode: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Returns the tokens repeated and sorted by expert, their new places, counts and scales."""
+    """Returns the tokens repeated and sorted by expert, their new places, counts and scales.
+
+    Under expert parallelism, a token for another rank's expert sorts last, and its place is -1.
+    """
     assert quant_mode in (_UNQUANTIZED, _SCALE_FOR_EACH_TOKEN), quant_mode
-    assert scale is None and list(active_expert_range) == [0, expert_num]
-    order = experts.flatten().argsort(stable=True)
-    counts = experts.flatten().bincount(minlength=expert_num)
+    assert scale is None
+    (first, end), chosen = active_expert_range, experts.flatten()
+    is_local = (first <= chosen) & (chosen < end)
+    order = chosen.where(is_local, expert_num).argsort(stable=True)
+    counts = (chosen[is_local] - first).bincount(minlength=end - first)
     rows = x[order // experts.shape[1]]
     rows, scales = (rows, None) if quant_mode == _UNQUANTIZED else int8.quantize_tokens(rows)
-    return rows, order.argsort().int(), counts, scales
+    return rows, order.argsort().where(is_local, -1).int(), counts, scales
 
 
 def _split(rows: Tensor, ends: Tensor) -> list[Tensor]:
     return [rows[start:end] for start, end in pairwise([0, *ends.tolist()])]
+
+
+def _join(groups: list[Tensor], num_rows: int) -> Tensor:
+    """Rows that are in no group, being for another rank's experts, come out as zeros."""
+    joined = torch.cat(groups)
+    return F.pad(joined, (0, 0, 0, num_rows - len(joined)))
 
 
 def _multiply_int8(
@@ -70,7 +82,7 @@ def _multiply_int8(
 ) -> Tensor:
     groups = zip(_split(rows, ends), matrices, scales.float(), strict=True)
     products = [int8.multiply(group, matrix) * scale for group, matrix, scale in groups]
-    return torch.cat(products) * row_scales[:, None]
+    return _join(products, len(rows)) * row_scales[:, None]
 
 
 @operator
@@ -95,7 +107,9 @@ def npu_grouped_matmul(
         return [_multiply_int8(rows, row_scales, matrices, scales, ends).to(output_dtype)]
     assert not scale and not per_token_scale and output_dtype is None
     groups = zip(_split(rows, ends), matrices, strict=True)
-    return [torch.cat([group.float() @ matrix.float() for group, matrix in groups]).to(rows.dtype)]
+    # In float32, a row would round differently according to how many others chose its expert.
+    products = [group.double() @ matrix.double() for group, matrix in groups]
+    return [_join(products, len(rows)).to(rows.dtype)]
 
 
 @operator
