@@ -1,6 +1,7 @@
 """Switching the connector on changes no answer. The oracle is the same engine with no connector.
 
 A device hit cannot be that oracle, since upstream computes differently when any connector is set.
+test_compiled.py and test_parallel.py make the same comparison with graphs.
 """
 
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from lmcache_ascend.testing.connector import wipe_device_cache
-from lmcache_ascend.testing.engine import DECODE_GRAPHS, Completion
+from lmcache_ascend.testing.engine import Completion
 from tests.engine.helpers import (
     CHUNK,
     INT8_ERROR,
@@ -19,13 +20,11 @@ from tests.engine.helpers import (
     serving,
     tokens,
 )
-from tests.engine.test_families import block_digests
 
 pytestmark = pytest.mark.engine
 
 PROMPT = tokens(CHUNK + 9, seed=1)
 FOUR = {"max_tokens": 4, "ignore_eos": True}
-GRAPHS = DECODE_GRAPHS | {"max_num_seqs": 1}  # so that only one size is captured
 
 
 class Answers(NamedTuple):
@@ -55,57 +54,6 @@ def converse_with_no_connector(engine, float_model):
     answers = converse(engine, forget=lambda engine: None)
     assert_matches_transformers(float_model, answers.cold, INT8_ERROR)
     return answers
-
-
-def count_replays(worker):
-    import torch
-
-    replay, worker.replays = torch.npu.NPUGraph.replay, 0
-
-    def counted(graph):
-        worker.replays += 1
-        replay(graph)
-
-    torch.npu.NPUGraph.replay = counted
-
-
-def converse_by_graphs(engine):
-    engine.collective_rpc(count_replays)
-    answers = converse(engine)
-    decode_steps = sum(len(answer.token_ids) - 1 for answer in answers)
-    assert engine.collective_rpc(lambda worker: worker.replays)[0] >= decode_steps
-    return answers
-
-
-def test_dense_w8a8_with_decode_graphs(start_engine, tiny_model):
-    model = tiny_model("dense", quantization="W8A8")
-    with start_engine(model, **GRAPHS) as engine:
-        expected = converse_with_no_connector(engine, tiny_model("dense"))
-    ours = connector_as("kv_both")
-    with serving(start_engine, model, kv_transfer_config=ours, **GRAPHS) as engine:
-        assert converse_by_graphs(engine) == expected
-
-
-def test_deepseek_w8a8_with_experts_mtp_and_decode_graphs(start_engine, tiny_model):
-    model = tiny_model("mtp", quantization="W8A8")
-    arguments = GRAPHS | {
-        "speculative_config": {"method": "mtp", "num_speculative_tokens": 1},
-        "num_gpu_blocks_override": 33,
-    }
-    with start_engine(model, **arguments) as engine:
-        expected = converse_with_no_connector(engine, tiny_model("mtp"))
-        (computed,) = engine.collective_rpc(block_digests)
-    ours = connector_as("kv_producer")
-    with serving(start_engine, model, kv_transfer_config=ours, **arguments) as engine:
-        assert converse_by_graphs(engine) == expected
-
-        # A wrong draft is only rejected, so no answer shows whether MTP's own layer was restored.
-        wipe_device_cache(engine)
-        assert engine.generate(PROMPT, max_tokens=1).num_cached_tokens == CHUNK
-        (restored,) = engine.collective_rpc(block_digests)
-    assert len(computed) == 2 * 5  # the latent and the rope of four layers and of MTP's
-    for before, after in zip(computed, restored, strict=True):
-        assert len(set(before[1:3]) & set(after)) == 2  # the first prompt's whole blocks
 
 
 def test_w8a8_mix_as_a_producer_and_then_as_both(start_engine, tiny_model):
