@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from lmcache_ascend.testing.process import LoggedProcess
+from lmcache_ascend.testing.simulation import has_older_release
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # of the demo and the benchmark
 
@@ -75,7 +76,7 @@ class Engine:
         model = str(Path(model).resolve() if Path(model).exists() else model)
         try:
             self._connection.send([os.path.abspath(entry) for entry in sys.path])
-            self._request({"model": model, **DEFAULT_ARGUMENTS, **arguments})
+            self._request({"model": model, **_default_arguments(), **arguments})
         except BaseException:
             self.kill()
             raise
@@ -148,6 +149,15 @@ class Engine:
         if not succeeded:
             raise self.process.error(f"the engine raised an exception:\n{result}")
         return result
+
+
+def _default_arguments() -> dict[str, Any]:
+    """The older releases cannot size a KV cache in bytes, and would fill the device."""
+    arguments = dict(DEFAULT_ARGUMENTS)
+    if has_older_release():
+        del arguments["kv_cache_memory_bytes"]
+        arguments["num_gpu_blocks_override"] = 128
+    return arguments
 
 
 # What follows runs in the engine's processes.

@@ -4,6 +4,7 @@ vLLM's dummy weights are so small that attention hardly matters. With these, one
 changes the answer, and transformers gives a reference.
 """
 
+import copy
 import itertools
 import json
 import string
@@ -79,6 +80,29 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
         _MLA
         | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "num_nextn_predict_layers": 1},
     ),
+    "deepseek": (
+        "deepseek_v3",
+        # vllm-ascend knows DeepSeek-V3 by its 256 experts. Its torchair mode needs YaRN, and on
+        # 0.9.2rc1 at least 32 heads on each rank.
+        _MLA
+        | {
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 1,
+            "moe_layer_freq": 1,
+            "n_routed_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 64,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 64,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4,
+                "original_max_position_embeddings": 4096,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+            },
+        },
+    ),
     "window": (
         "gemma3_text",
         {
@@ -118,6 +142,7 @@ _QUANTIZATIONS = {
     "dense": modelslim.QUANTIZATIONS,
     "mla": ("W8A8", "W8A8_MIX"),
     "mtp": ("W8A8", "W8A8_MIX"),
+    "deepseek": ("W8A8", "W8A8_MIX"),
 }
 
 # An image takes one token for each 32 x 32 pixels.
@@ -149,7 +174,7 @@ def write_tiny_model(
     import transformers
 
     model_type, own_settings = _KINDS[kind]
-    settings = _COMMON | own_settings | settings
+    settings = copy.deepcopy(_COMMON | own_settings | settings)  # transformers edits nested ones
     tokenizer, factory = _tokenizer(), transformers.AutoModelForCausalLM
     if kind == "vision":
         settings, factory = _with_vision_tower(settings), transformers.AutoModelForImageTextToText
@@ -157,7 +182,9 @@ def write_tiny_model(
     config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = factory.from_config(config, dtype=torch.bfloat16)
+        # Before 4.56, transformers knows the argument only by its old name.
+        dtype = "dtype" if hasattr(config, "dtype") else "torch_dtype"
+        model = factory.from_config(config, **{dtype: torch.bfloat16})
         weights = {"draft": _eagle_weights, "mtp": _mtp_weights}.get(kind, lambda _: None)(model)
     model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import importlib.metadata
 import os
 import sys
 from pathlib import Path
@@ -30,6 +31,14 @@ def has_real_torch_npu() -> bool:
     elsewhere = [entry for entry in sys.path if entry != _SITE]
     spec = importlib.machinery.PathFinder.find_spec("torch_npu", elsewhere)
     return spec is not None and spec.origin is not None
+
+
+def has_older_release() -> bool:
+    """Whether vllm-ascend is 0.9.2rc1 or 0.11.0, for which the fake has `fake/older`."""
+    try:
+        return importlib.metadata.version("vllm-ascend").startswith(("0.9.", "0.11."))
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def environment(
