@@ -21,7 +21,7 @@ from lmcache_ascend.cli.prepare import uv_environment
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements" / "releases"
 FOLDERS = ROOT / ".venv-releases"
-TESTS = ["tests/releases", "tests/layouts"]
+TESTS = ["tests/releases", "tests/layouts", "tests/older_engines"]
 
 
 def install(name: str, *options: str, **environ: str) -> Path:
@@ -59,8 +59,8 @@ def test(release: str, folder: Path | None, arguments: list[str], capture: bool)
     environ = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if folder is not None:
-        environ["PYTHONPATH"] = str(folder)
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not engine", "-p", "no:cacheprovider"]
+        environ["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT)])
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     command += ["-p", "pytest_timeout", "--disable-warnings"]
     names_tests = any((ROOT / argument.partition("::")[0]).exists() for argument in arguments)
     start = time.monotonic()

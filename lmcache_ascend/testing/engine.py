@@ -97,7 +97,8 @@ class Engine:
         return self.call(_embed, prompt)
 
     def reset_prefix_cache(self, **options: Any) -> bool:
-        return self.call(lambda llm: bool(llm.reset_prefix_cache(**options)))
+        """Whether it was reset. The older releases do not say, and are taken to have done it."""
+        return self.call(lambda llm: llm.reset_prefix_cache(**options) is not False)
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Runs `function(llm, ...)` in the engine's process."""

@@ -104,8 +104,7 @@ def test_a_preempted_request_resumes_from_the_cache(start, scheduler):
 @each(named("Scheduler", "AscendScheduler"))
 @pytest.mark.parametrize("torchair", [False] if since("0.18") else [False, True])
 def test_deepseek_at_tp_4_with_six_tokens_and_then_a_long_prompt_twice(start, scheduler, torchair):
-    options = deepseek(torchair) | ({"additional_config": {}} if since("0.18") else {})
-    rig = start(scheduler, **options)
+    rig = start(scheduler, **deepseek(scheduler, torchair))
     assert rig.generate(prompt(6), 8).restored == rig.generate(LONG, 4).restored == 0
     assert restored(rig) == HIT
     for side in sides(rig):

@@ -7,7 +7,7 @@ from lmcache_ascend.testing.rig import DEEPSEEK, Caches, prompt
 from lmcache_ascend.testing.rig.compat import since
 from lmcache_ascend.testing.rig.runners import PatchedRunner092, Runner092
 from tests.releases.helpers import HIT, LONG, each, warm
-from tests.releases.schedulers import named
+from tests.releases.schedulers import DEFAULT, named
 
 pytestmark = [
     pytest.mark.slow,
@@ -18,21 +18,24 @@ WITH_AND_WITHOUT = named("Scheduler", "AscendScheduler")
 either_runner = pytest.mark.parametrize("runner", [Runner092, PatchedRunner092])
 
 
-def deepseek(torchair=False, **extra):
+def deepseek(scheduler, torchair=False):
+    extra = {} if since("0.18") else {"torchair_graph_config": {"enabled": torchair}}
+    if scheduler.name == "AscendScheduler" and since("0.11"):  # or MLA would ignore a hit
+        extra["ascend_scheduler_config"] = {"enabled": True, "enable_chunked_prefill": True}
     return {
         "model": DEEPSEEK,
         "caches": Caches(num_blocks=24),
         "tensor_parallel_size": 4,
         "enable_prefix_caching": False,
         "enforce_eager": not torchair,
-        "additional_config": {"torchair_graph_config": {"enabled": torchair}, **extra},
+        "additional_config": extra,
     }
 
 
 @each(WITH_AND_WITHOUT)
 @pytest.mark.parametrize("torchair", [False, True], ids=["eager", "torchair"])
 def test_six_tokens_and_then_a_long_prompt_twice(start, scheduler, torchair):
-    rig = start(scheduler, **deepseek(torchair))
+    rig = start(scheduler, **deepseek(scheduler, torchair))
     assert rig.generate(prompt(6), 8).restored == 0
     assert rig.generate(LONG, 4).restored == 0
     rig.forget()
@@ -44,7 +47,8 @@ def test_six_tokens_and_then_a_long_prompt_twice(start, scheduler, torchair):
 @either_runner
 @pytest.mark.parametrize("worker", ["auto", WORKER_0_9_2], ids=["bare", "worker_only"])
 def test_a_launch_line_that_lacks_our_classes_serves_and_names_them(start, log, runner, worker):
-    options = deepseek(ascend_scheduler_config={"enabled": True})
+    plain = {"ascend_scheduler_config": {"enabled": True}}
+    options = deepseek(DEFAULT) | {"additional_config": plain}
     rig = start(**options, worker_cls=worker, runner=runner)
     assert type(rig.scheduler).__module__ == "vllm_ascend.core.scheduler"
     rig.generate(prompt(6), 8)

@@ -103,7 +103,7 @@ class TorchairMLA(AscendMLAImpl):
     """
 
     def __init__(self, loaded: AscendMLAImpl) -> None:
-        vars(self).update(vars(loaded))
+        self.__dict__.update(vars(loaded))
 
     def _forward_prefill(
         self,

@@ -19,6 +19,17 @@ DSA_CP_HAS_OPTION = since(22)  # `enable_dsa_cp`; before, FlashComm1 implies it
 KV_BOTH_SENDS_PIPELINE_TOKENS = since(30)
 LANGUAGE_MODEL_ONLY_STOPS_EMBEDS = since(35)
 
+# The same, for how attention reads a cached prefix. `launch/prefills.py` follows these.
+HAS_TORCHAIR = range(18)
+TORCHAIR_READS_NO_PREFIX = range(11)  # for MLA, `ascend_0_9_2.Worker` supplies that
+TORCHAIR_PREFIX_NEEDS_ASCEND_SCHEDULER = range(11, 18)  # without MLA
+TORCHAIR_RUNS_ONE_PHASE = range(11)  # a batch is all prefills or all decodes
+RING_MLA_IS_OPTIONAL = range(11)  # `chunked_prefill_for_mla`
+# MLA is told of a prefix only with chunked prefill. On 0.11, AscendScheduler turns that off.
+MLA_PREFIX_NEEDS_CHUNKED_ASCEND_SCHEDULER = range(11, 18)
+MLA_PREFIX_NEEDS_CHUNKING = since(18)
+INT8_CACHE_READS_NO_PREFIX = range(18)
+
 
 def platform_release() -> str | None:
     """The installed version without its local part, such as 0.23.0.post1."""

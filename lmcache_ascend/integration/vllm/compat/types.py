@@ -130,6 +130,7 @@ class ParallelConfig(Protocol):
 class SchedulerConfig(Protocol):
     scheduler_cls: str | type | None
     max_num_batched_tokens: int
+    enable_chunked_prefill: bool
     disable_hybrid_kv_cache_manager: bool | None
 
 

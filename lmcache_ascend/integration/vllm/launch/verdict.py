@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lmcache_ascend.config import SettingsError
 from lmcache_ascend.core.labels import Role
 from lmcache_ascend.integration.vllm.compat import releases
+from lmcache_ascend.integration.vllm.launch import prefills
 from lmcache_ascend.integration.vllm.launch.effects import ANY_ROLE, EFFECTS, Effect, Harm
 from lmcache_ascend.integration.vllm.launch.line import Launch
 from lmcache_ascend.integration.vllm.plugin import NAME
@@ -66,6 +67,9 @@ def reason_not_to_cache(launch: Launch) -> Concern | None:
         return Concern(effect.name, problem, "Use the connector on the prefill engine alone.")
     if releases.misplaces_drafts(launch.vllm_config) and not launch.is_half:
         return _MISPLACED_DRAFTS
+    if fault := prefills.fault_after_hit(launch):
+        problem = f"after a hit, {fault.what}. A hit in vLLM's own prefix cache does the same."
+        return Concern(fault.name, problem, f"{fault.cure}.")
     return None
 
 
@@ -73,8 +77,9 @@ def min_computed_tokens(launch: Launch) -> int:
     """How many of a prompt's tokens a hit must leave for the engine to compute.
 
     vllm-ascend treats a step of one token as a decode, which some effects break on a prefill half.
+    0.9.2rc1's torchair mode cannot run a decode in the same batch as another request's prefill.
     """
-    return 2 if _broken_phase(launch) else 1
+    return 2 if _broken_phase(launch) or prefills.cannot_mix_phases(launch) else 1
 
 
 def _broken_phase(launch: Launch) -> Effect | None:
