@@ -32,7 +32,7 @@ test: check ## every test, with real engines on the fake NPU
 	scripts/install-test-servers.sh
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "slow or engine" -n $(JOBS) --dist loadfile $(ARGS)
 
-test-releases: setup ## the schedulers of older vllm-ascend releases, each in its own environment
+test-releases: setup ## the schedulers and engines of older vllm-ascend releases, each in its own environment
 	$(BIN)/python scripts/test_releases.py $(ARGS)
 
 format: setup ## fix what can be fixed by a tool

@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements" / "releases"
 FOLDERS = ROOT / ".venv-releases"
 TESTS = ["tests/releases", "tests/layouts", "tests/older_engines"]
+WITH_OLD_CANN = ("0.9.2rc1", "0.11.0")  # their images cannot pin shared memory, so copies bounce
 
 
 def install(name: str, *options: str, **environ: str) -> Path:
@@ -60,6 +61,8 @@ def test(release: str, folder: Path | None, arguments: list[str], capture: bool)
     environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if folder is not None:
         environ["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT)])
+    if release in WITH_OLD_CANN:
+        environ.setdefault("FAKE_NPU_SWITCHES", "old_runtime=1")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     command += ["-p", "pytest_timeout", "--disable-warnings"]
     names_tests = any((ROOT / argument.partition("::")[0]).exists() for argument in arguments)

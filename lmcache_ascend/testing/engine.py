@@ -76,7 +76,7 @@ class Engine:
         model = str(Path(model).resolve() if Path(model).exists() else model)
         try:
             self._connection.send([os.path.abspath(entry) for entry in sys.path])
-            self._request({"model": model, **_default_arguments(), **arguments})
+            self._request({"model": model, **default_arguments(), **arguments})
         except BaseException:
             self.kill()
             raise
@@ -152,7 +152,7 @@ class Engine:
         return result
 
 
-def _default_arguments() -> dict[str, Any]:
+def default_arguments() -> dict[str, Any]:
     """The older releases cannot size a KV cache in bytes, and would fill the device."""
     arguments = dict(DEFAULT_ARGUMENTS)
     if has_older_release():

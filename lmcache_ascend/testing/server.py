@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lmcache_ascend.testing.engine import DEFAULT_ARGUMENTS, NO_USAGE_REPORTS, SHUTDOWN_GRACE_S
+from lmcache_ascend.testing.engine import NO_USAGE_REPORTS, SHUTDOWN_GRACE_S, default_arguments
 from lmcache_ascend.testing.process import LoggedProcess
 
 HOST = "127.0.0.1"
@@ -104,7 +104,7 @@ class Server(HttpProcess):
     ) -> None:
         (port,) = free_ports(1)
         model = str(Path(model).resolve() if Path(model).exists() else model)
-        flags = as_flags(DEFAULT_ARGUMENTS | arguments | {"host": HOST, "port": port})
+        flags = as_flags(default_arguments() | arguments | {"host": HOST, "port": port})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         # The development mode adds /reset_prefix_cache, /sleep and /wake_up.
         super().__init__(

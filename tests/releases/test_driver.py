@@ -14,8 +14,9 @@ from tests.releases.schedulers import DEFAULT
 pytestmark = pytest.mark.slow
 
 
-def test_nothing_is_registered_while_graphs_may_be_captured(start):
+def test_nothing_is_registered_while_graphs_may_be_captured(start, npu):
     """Older releases start the worker before they capture, so it waits for their first step."""
+    npu.set(old_runtime=0)
     rig = start()
     pool = rig.workers[0].connector.worker.pools.live
     assert pool._may_register.is_set() == since("0.18")
@@ -45,7 +46,7 @@ def test_numa_binding_is_left_on_until_after_warm_up(start, monkeypatch, name):
 
 
 def test_the_settings_limit_cores_and_mapping(start, npu):
-    npu.set(chip=3)
+    npu.set(chip=3, old_runtime=0)
     environ = {"LMCACHE_ASCEND_COPY_CORES": "2", "LMCACHE_ASCEND_MAX_MAPPED_SIZE": "0"}
     rig = start(environ=environ)
     assert npu.counters()["most_cores"] == 2

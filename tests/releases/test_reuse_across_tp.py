@@ -32,7 +32,8 @@ def test_four_ranks_save_each_head_once_and_two_and_eight_hit(start, store, head
     assert store.status().objects - before == CHUNKS * heads
 
 
-def test_every_route_and_copier_loads_what_another_saved_at_another_size(start):
+def test_every_route_and_copier_loads_what_another_saved_at_another_size(start, npu):
+    npu.set(old_runtime=0)
     rigs = []
     for ranks, (route, copier) in zip((2, 1, 2, 1, 2), WAYS, strict=True):
         way = {"LMCACHE_ASCEND_ROUTE": route, "LMCACHE_ASCEND_COPIER": copier}

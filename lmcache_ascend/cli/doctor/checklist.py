@@ -56,7 +56,7 @@ class _Checklist:
     def engines(self) -> Iterator[Finding]:
         """Tries upstream's default, and then eager mode if that fails."""
         yield from _label_simulation()
-        for is_eager in (False, True) if simulation.has_real_torch_npu() else (True,):
+        for is_eager in False, True:
             mode = "eager" if is_eager else "graph"
             if (yield from self._with_store(f"{mode} mode", trials.save_and_hit, is_eager)):
                 yield from self._with_store("restart", trials.hit_after_restart, is_eager)

@@ -16,6 +16,7 @@ from lmcache_ascend.testing.fake import (
     interpreter,
     loopback,
     npu,
+    older,
     pinning,
     shared_memory,
     sleep,
@@ -49,6 +50,7 @@ def install() -> None:
     compiler.install(sys.modules["torch_npu"])
     _add_vendor_packages()
     _mend_other_packages()
+    older.install()
 
 
 def _redirect_accelerator() -> None:

@@ -26,7 +26,5 @@ def install() -> None:
         npu_ring_mla=attention.npu_ring_mla,
     )
     add_module("torch_npu.npu.streams", Event=torch.npu.Event, Stream=torch.npu.Stream)
-    # 0.11.0 asks for this name for every layer with experts, and needs it only with MC2.
-    torch.distributed.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank: "hccl"
     torchair.install()
     startup.install()

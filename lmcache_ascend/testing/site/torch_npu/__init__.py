@@ -8,8 +8,6 @@ def _autoload() -> None:
     """Called by `import torch`. The import below may cause that, so this is defined first."""
 
 
-from lmcache_ascend.testing.fake import older as _older  # noqa: E402
 from lmcache_ascend.testing.fake.install import install as _install  # noqa: E402
 
 _install()
-_older.install()
