@@ -29,7 +29,7 @@ DEFAULT_ARGUMENTS: dict[str, Any] = {
     "max_num_batched_tokens": 512,
     "max_num_seqs": 8,
 }
-# The arguments for the one kind of graph that the fake NPU runs: whole decode steps, not compiled.
+# Whole decode steps as graphs, not compiled. `modes.COMPILED` is vLLM's default.
 DECODE_GRAPHS: dict[str, Any] = {
     "enforce_eager": False,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
