@@ -37,8 +37,8 @@ class EngineSettings:
     blocking_loads: values.Flag = False  # load inside the step, not in the background
     route: values.RouteName = "auto"
     copier: values.CopierName = "auto"
-    copy_cores: values.Cores = 4  # vector cores for one launch of the kernel, at most
-    max_mapped_size: values.Gib = 64.0  # of the pool, for the direct route
+    copy_cores: values.Cores = 4  # at most, for a launch of the kernel: the model needs the rest
+    max_mapped_size: values.Gib = 64.0  # for the direct route; a device has failed at about 200 GB
     weights_id: values.Text | None = None
     kv_events: values.Flag = True  # add ours to vLLM's, if those are on
     strict: values.Flag = False  # a bug of ours raises, where it would switch caching off

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from lmcache_ascend.config import EngineSettings
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl, build, canary
 from lmcache_ascend.npu.batches import MAX_BLOCK_IDS, MAX_RANGES, Batch
@@ -26,8 +27,7 @@ from lmcache_ascend.npu.streams import CopyStream, Direction, Work
 logger = get_logger(__name__)
 
 LIBRARY_VARIABLE = "LMCACHE_ASCEND_KERNEL_LIBRARY"
-# The model needs the vector cores too, and a few of them are reported to fill the link to the host.
-DEFAULT_CORES = 4
+DEFAULT_CORES = EngineSettings.copy_cores
 BYTES_PER_CORE = 256 << 10  # a smaller share would end sooner than its core has started
 
 _ABI = 2  # as in kernels/launcher.cpp

@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 
 from lmcache_ascend import linux
+from lmcache_ascend.config import EngineSettings
 from lmcache_ascend.log import get_logger
 from lmcache_ascend.npu import acl
 from lmcache_ascend.npu.routes import Route, RuledOut
@@ -21,9 +22,7 @@ logger = get_logger(__name__)
 # Mapping takes a few tenths of a second for each GiB. Smaller segments would be ready sooner, but a
 # copy is split wherever it crosses from one segment to the next.
 SEGMENT_BYTES = 1 << 30
-# Mapping sends the address of every page to the device, which has been seen to run out of room for
-# them at about 200 GB.
-MAX_MAPPED_BYTES = 64 << 30
+MAX_MAPPED_BYTES = int(EngineSettings.max_mapped_size * 2**30)
 _CLOSE_SECONDS = 5.0
 
 

@@ -53,7 +53,7 @@ class Deployment(NamedTuple):
     def line_for_hits(self, model, connector=None):
         """With what docs/releases.md adds. With no connector, only what a device hit needs."""
         line = self.plain_line(model, connector)
-        line["enable_prefix_caching"] = not self.ascend_scheduler
+        line["enable_prefix_caching"] = self.torchair or not self.ascend_scheduler
         if IS_0_9_2 and (connector or self.torchair):
             line["worker_cls"] = WORKER_0_9_2
         if self.ascend_scheduler:

@@ -29,6 +29,7 @@ CHUNK = 256
 SHORT, LONG, CHUNK_AND_ONE = (
     random.Random(length).choices(range(10, 500), k=length) for length in (6, 300, CHUNK + 1)
 )
+FEW_MORE = LONG[: CHUNK + 9]  # so few new tokens take another path on 0.9.2rc1
 SAMPLING = {"max_tokens": 3, "logprobs": 20, "ignore_eos": True}
 # Batches that are split differently round differently, by at most this much of a log-probability.
 ROUNDING = 0.25
@@ -46,6 +47,7 @@ if os.environ.get("EVERY_DEPLOYMENT"):
 
 
 class Answers(NamedTuple):
+    few_more: Completion
     short: Completion
     long: Completion
     chunk_and_one: Completion
@@ -60,8 +62,10 @@ def with_no_connector(start_shared_engine, tiny_model):
     def answers(deployment):
         model = tiny_model("deepseek", quantization=deployment.quantization)
         with start_shared_engine(model, **deployment.line_for_hits(model)) as engine:
+            few_more = engine.generate(FEW_MORE, **SAMPLING)
+            wipe_device_cache(engine)
             prompts = SHORT, LONG, CHUNK_AND_ONE, LONG
-            found = Answers(*(engine.generate(prompt, **SAMPLING) for prompt in prompts))
+            found = Answers(few_more, *(engine.generate(prompt, **SAMPLING) for prompt in prompts))
         assert found.device_hit.num_cached_tokens == CHUNK
         assert distance(found.device_hit, found.long) < ROUNDING
         return found
@@ -107,7 +111,11 @@ def test_six_tokens_and_then_a_long_prompt_twice(
     wipe_device_cache(engine)
     restored = engine.generate(LONG, **SAMPLING)
     assert restored.num_cached_tokens == CHUNK
-    assert restored == expected.device_hit
+    if IS_0_9_2 and deployment.ascend_scheduler and not deployment.torchair:
+        assert restored.token_ids == expected.long.token_ids  # the reference rounds otherwise
+        assert distance(restored, expected.long) < ROUNDING
+    else:
+        assert restored == expected.device_hit
 
     assert engine.call(scheduler_name) == deployment.scheduler
     dtype = "torch.int8" if deployment.quantization else "torch.bfloat16"
@@ -121,6 +129,13 @@ def test_six_tokens_and_then_a_long_prompt_twice(
     assert second.num_cached_tokens == CHUNK
     assert distance(first, expected.chunk_and_one) < ROUNDING
     assert distance(second, expected.long) < ROUNDING
+
+    # The device has the first block, and the cache has the second.
+    wipe_device_cache(engine)
+    engine.generate(LONG[:200], max_tokens=1)
+    mixed = engine.generate(FEW_MORE, **SAMPLING)
+    assert mixed.num_cached_tokens == CHUNK
+    assert distance(mixed, expected.few_more) < ROUNDING
 
     # The comparisons above can fail.
     wipe_device_cache(engine)

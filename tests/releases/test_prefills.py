@@ -1,4 +1,4 @@
-"""Launch lines on which upstream cannot prefill after a hit. tests/older_engines shows it fail."""
+"""Launch lines on which upstream cannot prefill after a hit."""
 
 from pathlib import Path
 
@@ -27,10 +27,6 @@ def line(model, scheduler=None, torchair=None, **extra):
 
 # For each fault, a line that has it, and that line after the cure.
 LINES = {
-    "ring MLA under AscendScheduler": (
-        line(DEEPSEEK, ASCEND, chunked_prefill_for_mla=True),
-        line(DEEPSEEK, ASCEND),
-    ),
     "MLA under AscendScheduler": (line(DEEPSEEK, ASCEND), line(DEEPSEEK, CHUNKED)),
     "MLA without chunked prefill": (
         line(DEEPSEEK) | {"enable_chunked_prefill": False},
@@ -60,8 +56,9 @@ def test_the_engine_serves_without_hits_and_the_cure_in_its_log_brings_them(star
 
 
 @pytest.mark.skipif(since("0.18"), reason="later releases have no torchair")
-def test_a_hit_leaves_two_tokens_where_torchair_cannot_mix_decodes_with_prefills(start):
+def test_a_hit_leaves_two_tokens_where_torchair_cannot_mix_decodes_with_prefills(start, log):
     rig = start(**line(DEEPSEEK, torchair=TORCHAIR))
+    assert any("both a prefill and a decode" in entry for entry in log) != since("0.11")
     for length, restored in (HIT + 1, HIT if since("0.11") else HIT - 256), (HIT + 2, HIT):
         assert warm(rig).generate(LONG[:length]).restored == restored
 

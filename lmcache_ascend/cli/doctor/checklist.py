@@ -18,6 +18,7 @@ from lmcache_ascend.cli.doctor.steps import Step
 from lmcache_ascend.config import Settings
 from lmcache_ascend.config.settings import variable
 from lmcache_ascend.testing import simulation
+from lmcache_ascend.testing.engine import NO_USAGE_REPORTS
 
 TIMEOUT_FACTOR = 3  # an engine in graph mode compiles the model first
 _POOL_BYTES = 1 << 30
@@ -28,8 +29,7 @@ _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that the stack of a crash or hang is the worker's
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "LMCACHE_TRACK_USAGE": "false",
+    **NO_USAGE_REPORTS,
 }
 
 

@@ -8,22 +8,19 @@ and, if AscendScheduler is enabled, inside "ascend_scheduler_config":
 """
 
 import copy
-import dataclasses
 import inspect
 from functools import cache
 from typing import Any
 
-import torch
 from vllm.attention.layer import Attention
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import get_forward_context, set_forward_context
-from vllm.utils import cdiv
-from vllm_ascend.attention.attention_v1 import AscendAttentionState
 from vllm_ascend.attention.mla_v1 import AscendMLAImpl
 from vllm_ascend.core import scheduler
 from vllm_ascend.worker.worker_v1 import NPUWorker
 
 from lmcache_ascend.integration.vllm.compat.types import KVCacheConfig, Request
+from lmcache_ascend.integration.vllm.mla_0_9_2 import MLAAfterHit, causal_mask
 
 
 class Worker(NPUWorker):
@@ -35,9 +32,8 @@ class Worker(NPUWorker):
     def load_model(self) -> None:
         super().load_model()
         for layer in self.vllm_config.compilation_config.static_forward_context.values():
-            is_mla = isinstance(layer, Attention) and type(layer.impl) is AscendMLAImpl
-            if is_mla and layer.impl.torchair_graph_enabled:
-                layer.impl = TorchairMLA(layer.impl)
+            if isinstance(layer, Attention) and type(layer.impl) is AscendMLAImpl:
+                layer.impl = MLAAfterHit(layer.impl, self.model_runner)
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
@@ -50,6 +46,7 @@ class Worker(NPUWorker):
             get_kv_transfer_group().register_kv_caches(caches)
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        causal_mask.cache_clear()
         if not has_kv_transfer_group():
             return super().execute_model(scheduler_output)
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
@@ -92,41 +89,6 @@ def _names_used_by(runner: type) -> frozenset[str]:
     return frozenset(
         name for _, method in methods for name in inspect.unwrap(method).__code__.co_names
     )
-
-
-class TorchairMLA(AscendMLAImpl):
-    """Can prefill after a hit in torchair mode, where the base class stops the engine.
-
-    That mode keeps a layer's cache as two tensors, but the base class reads a prefix only from the
-    single tensor of eager mode. So the batch's blocks are copied into one. Prefill is not compiled,
-    and so the graphs stay the same.
-    """
-
-    def __init__(self, loaded: AscendMLAImpl) -> None:
-        self.__dict__.update(vars(loaded))
-
-    def _forward_prefill(
-        self,
-        query: torch.Tensor,
-        kv_c_normed: torch.Tensor,
-        k_pe: torch.Tensor,
-        cache: Any,
-        metadata: Any,
-    ) -> Any:
-        if metadata.attn_state is not AscendAttentionState.PrefillNoCache:
-            cache, prefill = _join_blocks(cache, metadata.prefill)
-            metadata = dataclasses.replace(metadata, prefill=prefill)
-        return super()._forward_prefill(query, kv_c_normed, k_pe, cache, metadata)
-
-
-def _join_blocks(cache: tuple[torch.Tensor, ...], prefill: Any) -> tuple[torch.Tensor, Any]:
-    """Returns the prefilling requests' blocks as one tensor, and metadata that points into it."""
-    # The base class squeezes the cache, which would take the first axis from a single block.
-    num_blocks = max(2, cdiv(prefill.max_seq_lens, cache[0].shape[1]))
-    table = prefill.block_table[:, :num_blocks]
-    joined = torch.cat([part[table.flatten()] for part in cache], dim=-1)
-    renumbered = torch.arange(table.numel(), dtype=table.dtype, device=table.device)
-    return joined, dataclasses.replace(prefill, block_table=renumbered.view(table.shape))
 
 
 class AscendScheduler(scheduler.AscendScheduler):

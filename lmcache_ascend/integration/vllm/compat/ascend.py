@@ -24,7 +24,6 @@ HAS_TORCHAIR = range(18)
 TORCHAIR_READS_NO_PREFIX = range(11)  # for MLA, `ascend_0_9_2.Worker` supplies that
 TORCHAIR_PREFIX_NEEDS_ASCEND_SCHEDULER = range(11, 18)  # without MLA
 TORCHAIR_RUNS_ONE_PHASE = range(11)  # a batch is all prefills or all decodes
-RING_MLA_IS_OPTIONAL = range(11)  # `chunked_prefill_for_mla`
 # MLA is told of a prefix only with chunked prefill. On 0.11, AscendScheduler turns that off.
 MLA_PREFIX_NEEDS_CHUNKED_ASCEND_SCHEDULER = range(11, 18)
 MLA_PREFIX_NEEDS_CHUNKING = since(18)

@@ -36,17 +36,6 @@ _ENDS_TORCHAIR = "torchair mode stops the engine, for a model without MLA"
 
 FAULTS = (
     Fault(
-        "ring MLA under AscendScheduler",
-        ascend.RING_MLA_IS_OPTIONAL,
-        lambda launch: (
-            is_plain_mla(launch)
-            and runs(launch, SchedulerLoop.ASCEND)
-            and launch.option("chunked_prefill_for_mla")
-        ),
-        _IGNORES_PREFIX,
-        "Remove chunked_prefill_for_mla from --additional-config",
-    ),
-    Fault(
         "MLA under AscendScheduler",
         ascend.MLA_PREFIX_NEEDS_CHUNKED_ASCEND_SCHEDULER,
         _is_unchunked_mla,
@@ -97,6 +86,11 @@ FAULTS = (
 
 def fault_after_hit(launch: Launch) -> Fault | None:
     return next((f for f in FAULTS if launch.release in f.releases and f.when(launch)), None)
+
+
+def stops_on_mixed_batch(launch: Launch) -> bool:
+    """Whether the scheduler makes the batches that the engine cannot run."""
+    return cannot_mix_phases(launch) and not runs(launch, SchedulerLoop.ASCEND)
 
 
 def cannot_mix_phases(launch: Launch) -> bool:

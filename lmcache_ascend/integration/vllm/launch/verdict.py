@@ -35,6 +35,12 @@ _MISPLACED_DRAFTS = Concern(
     "they follow, with or without a connector, and its KV cannot be trusted.",
     "Add --async-scheduling where the release allows it, or remove --speculative-config.",
 )
+_MIXED_BATCHES = Concern(
+    "mixed batches",
+    "In torchair mode this release stops the engine at the first batch that has both a prefill and "
+    "a decode, with or without a connector.",
+    "Enable AscendScheduler, without chunked prefill.",
+)
 
 
 def check(launch: Launch) -> None:
@@ -57,6 +63,8 @@ def warnings(launch: Launch) -> list[Concern]:
     if launch.role == Role.PRODUCER and (effect := _broken_phase(launch)):
         problem = f"{NAME} takes this engine for one that only prefills. {effect.what}."
         concerns.append(Concern(effect.name, problem, "Never let it decode."))
+    if prefills.stops_on_mixed_batch(launch) and not launch.is_half:
+        concerns.append(_MIXED_BATCHES)
     return concerns
 
 
