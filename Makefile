@@ -1,13 +1,14 @@
 BIN := .venv/bin
 # Test files at a time. Each may take 6 GiB. On real NPUs, which engines cannot share, use 0.
 JOBS ?= 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 # Without cached bytecode, every engine that a test starts takes a minute longer.
 unexport PYTHONDONTWRITEBYTECODE
 # For the tests that run CMake, on a machine that has none.
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 
-.PHONY: help setup demo lint check test test-releases format dist
+.PHONY: help setup demo lint check test test-engines test-releases format dist
 .NOTPARALLEL:
 
 help: ## list these targets
@@ -26,11 +27,15 @@ lint: setup ## style, types and the direction of imports
 	$(BIN)/lint-imports --no-logo
 
 check: lint ## the quick loop: lint, and the tests that take no time
-	$(BIN)/pytest -q -m "not slow and not engine" $(ARGS)
+	$(PYTEST) -m "not slow and not engine" $(ARGS)
 
-test: check ## every test, with real engines on the fake NPU
+test: lint ## every test that needs no engine, and hits on real engines, on the fake NPU
 	scripts/install-test-servers.sh
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "slow or engine" -n $(JOBS) --dist loadfile $(ARGS)
+	$(PYTEST) -m "basic or not engine" $(ARGS)
+
+test-engines: setup ## the other full engines: model families, graphs, many ranks, the examples
+	scripts/install-test-servers.sh
+	$(PYTEST) -m "engine and not basic" $(ARGS)
 
 test-releases: setup ## the schedulers and engines of older vllm-ascend releases, each in its own environment
 	$(BIN)/python scripts/test_releases.py $(ARGS)

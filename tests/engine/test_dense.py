@@ -14,7 +14,7 @@ from tests.engine.helpers import (
     tokens,
 )
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.basic]
 
 BYTES_PER_TOKEN = 4 * 2 * 2 * 64 * 2  # layers, K and V, heads, head size, bfloat16
 DEVICE_BLOCKS = 17  # of 128 tokens, one of them vLLM's null block

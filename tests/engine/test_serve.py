@@ -34,7 +34,7 @@ from lmcache_ascend.testing.server import Server
 from lmcache_ascend.testing.store import PrivateStore, wait_until
 from tests.engine.helpers import CHUNK, ROOT, importing_env, metric, tokens
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.basic]
 
 OURS = "vllm:lmcache_ascend_"
 PROMPTS = [tokens(CHUNK + 5, seed) for seed in range(32)]

@@ -1,5 +1,6 @@
 """Lets a plain `vllm serve` or `vllm.LLM` start on the fake NPU, and in reasonable time."""
 
+import gc
 import multiprocessing
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,21 @@ logger = get_logger(__name__)
 # vLLM profiles its largest batch at start, and its own defaults take a CPU many minutes.
 _SMALL_BATCHES = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
 _UNCOMPILED, _COMPILED = 0, 3  # vLLM's `CompilationMode.NONE` and `VLLM_COMPILE`
+# By the time that each of these is imported, so are hundreds of other modules.
+_AFTER_MANY_IMPORTS = (
+    "vllm.config",
+    "vllm.v1.engine.core",
+    "vllm_ascend.patch.worker",
+    "vllm_ascend.worker.model_runner_v1",
+    "vllm_ascend.worker.v2.model_runner",
+)
 
 
 def install() -> None:
+    # Garbage collections that walk the modules would take a third of an engine's start.
+    for name in _AFTER_MANY_IMPORTS:
+        after_import(name, lambda _: gc.freeze())
+    after_import("vllm_ascend.logger", _set_log_levels_once)
     after_import("vllm.engine.arg_utils", _adjust_servers)
     after_import("vllm.v1.engine.llm_engine", _adjust_offline_engines)
     after_import("vllm.model_executor.models.registry", _inspect_models_in_a_fork)
@@ -66,6 +79,19 @@ def _adjust_offline_engines(llm_engine: Any) -> None:
         return create(cls, engine_args, *args, **kwargs)
 
     llm_engine.LLMEngine.from_engine_args = classmethod(from_engine_args)
+
+
+def _set_log_levels_once(ascend_logger: Any) -> None:
+    """0.35 sets every logger's level for each engine, which is half the time of a test on a rig."""
+    if apply := getattr(ascend_logger, "apply_ascend_log_level", None):
+        last: list[str] = []
+
+        def apply_if_new(*args: Any, **kwargs: Any) -> None:
+            if last != (wanted := [repr((args, kwargs))]):
+                apply(*args, **kwargs)
+                last[:] = wanted
+
+        ascend_logger.apply_ascend_log_level = apply_if_new
 
 
 def _inspect_models_in_a_fork(registry: Any) -> None:
