@@ -11,6 +11,7 @@ import pytest
 
 from lmcache_ascend.testing import connector, remotes
 from lmcache_ascend.testing.connector import ENGINE_CONNECTOR
+from lmcache_ascend.testing.engine import DECODE_GRAPHS
 from lmcache_ascend.testing.process import LoggedProcess
 from lmcache_ascend.testing.store import wait_until
 from tests.engine.helpers import (
@@ -41,8 +42,7 @@ def test_dense_at_tp_2_restores_a_device_hit_exactly(start_engine, tiny_model):
 
 
 def test_one_rank_with_decode_graphs_and_a_sleep(start_engine, tiny_model):
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1], "mode": 0}
-    options = {"enforce_eager": False, "compilation_config": graphs, "enable_sleep_mode": True}
+    options = DECODE_GRAPHS | {"max_num_seqs": 1, "enable_sleep_mode": True}  # one size to capture
     options["additional_config"] = {"weight_nz_mode": 0}  # vllm-ascend wakes up in no other mode
     engine = start_engine(
         tiny_model("mla"), env=SETTINGS, kv_transfer_config=ENGINE_CONNECTOR, **options

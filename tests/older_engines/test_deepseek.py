@@ -63,7 +63,7 @@ def with_no_connector(start_shared_engine, tiny_model):
         model = tiny_model("deepseek", quantization=deployment.quantization)
         with start_shared_engine(model, **deployment.line_for_hits(model)) as engine:
             few_more = engine.generate(FEW_MORE, **SAMPLING)
-            wipe_device_cache(engine)
+            assert engine.reset_prefix_cache()
             prompts = SHORT, LONG, CHUNK_AND_ONE, LONG
             found = Answers(few_more, *(engine.generate(prompt, **SAMPLING) for prompt in prompts))
         assert found.device_hit.num_cached_tokens == CHUNK
