@@ -1,6 +1,5 @@
 """A worker's loads. Each ends exactly once, and as a success only if every byte has arrived."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,7 +61,7 @@ class Loads:
         self._on_error = on_error
         self._pending: list[_PendingLoad] = []
         self._results: list[LoadResult] = []
-        self.is_stranded = False  # a load that must not fail has met a fault, so it can never end
+        self.is_stranded = False  # a load that must not fail has met a fault, and is given up
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -122,7 +121,8 @@ class Loads:
             if pending.may_fail:
                 self._end(pending, succeeded=False)
             elif is_fault:
-                self.is_stranded, pending.retry_at = True, math.inf
+                self.is_stranded = True
+                self._release(pending)  # with no result, which vLLM would take for a success
 
     def _attempt(self, pending: _PendingLoad) -> str | None:
         """Starts or polls the copy, and returns its error if it has failed."""
@@ -161,6 +161,9 @@ class Loads:
 
     def _end(self, pending: _PendingLoad, succeeded: bool) -> None:
         self._results.append(LoadResult(pending.load, succeeded))
+        self._release(pending)
+
+    def _release(self, pending: _PendingLoad) -> None:
         self._pending.remove(pending)
         if pending.load.lease is not None:
             self._channel.send(ReleaseLease(pending.load.lease))
