@@ -66,7 +66,10 @@ def test_so_it_is_with_a_drafter(routed):
 @needs("0.22", "events that name their group")
 @pytest.mark.parametrize(
     ("groups", "blocks_in_a_point"),
-    [([Group(256), Group(32, Retention.WINDOW, window=64)], 2), ([FULL, STATE], 1)],
+    [
+        ([Group(256), Group(32, Retention.WINDOW, window=64)], 2),
+        pytest.param([FULL, STATE], 1, marks=needs("0.23", "an external hit for recurrent state")),
+    ],
     ids=["window", "state"],
 )
 def test_each_group_has_its_own_blocks(routed, groups, blocks_in_a_point):
