@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 PRODUCT = Path(lmcache_ascend.__file__).parent
 # What the product looks up by a string, and the real package defines in C++.
 NATIVE = {"npu_stream", "vector_core_num", "get_npu_format"}
+# The operators that the product calls. The real package adds them to itself as it is imported.
+OPERATORS = {"_npu_flash_attention"}
 # The product names its streams and events so, which is how their methods are found.
 RECEIVERS = {
     "module": r"torch(_npu)?\.npu",
@@ -74,7 +76,7 @@ def check(real, source):
     used, tree = set(), ast.parse(source)
     calls = {node.func: node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in ast.walk(tree):
-        if not isinstance(node, ast.Attribute) or node.attr in NATIVE:
+        if not isinstance(node, ast.Attribute) or node.attr in NATIVE | OPERATORS:
             continue
         receiver = ast.unparse(node.value)
         assert receiver != "torch_npu" or node.attr in ("npu", "__version__", "__file__")
@@ -107,6 +109,12 @@ def test_native_names(real_torch_npu):
     assert [name for name in NATIVE if name.encode() not in library] == []
 
 
+def test_operators(real_torch_npu):
+    tree = ast.parse((real_torch_npu / "op_plugin/atb/_atb_ops.py").read_text())
+    (listed,) = (n.value for n in tree.body if ast.unparse(n).startswith("API_LIST ="))
+    assert OPERATORS - set(ast.literal_eval(listed)) == set()
+
+
 def test_the_chips_numbers(real_torch_npu):
     from lmcache_ascend.npu.routes import _SOC_VERSIONS
 
@@ -121,6 +129,7 @@ def test_the_chips_numbers(real_torch_npu):
     "mistake",
     [
         "torch.npu.no_such_thing()",
+        "torch_npu._npu_no_such_operator()",
         "torch.npu.set_device(index=0)",
         "torch.npu.get_device_properties(device=0)",
         "self._torch_stream.drain()",
