@@ -22,6 +22,7 @@ from lmcache_ascend import __version__, install
 from lmcache_ascend.bench.results import Result, table
 from lmcache_ascend.bench.traces.trace import TraceError
 from lmcache_ascend.cli import bench_trace
+from lmcache_ascend.config import settings
 from lmcache_ascend.testing import simulation
 
 # Each part is a function of that name in the module of bench/ given here. The modules import vLLM,
@@ -48,9 +49,8 @@ PARTS = {
 }
 _OLDEST_VLLM = (0, 35)
 _ON_ANY_RELEASE = {"ways_in"}  # the parts that need no OffloadingConnector
-_KEPT_VARIABLES = tuple(
-    f"LMCACHE_ASCEND_{name}" for name in ("KERNEL_LIBRARY", "ROUTE", "COPIER", "COPY_CORES")
-)
+COPY_SETTINGS = ("route", "copier", "copy_cores")  # a trial takes no other of the operator's
+_KEPT_VARIABLES = ("LMCACHE_ASCEND_KERNEL_LIBRARY", *map(settings.variable, COPY_SETTINGS))
 
 _Part = Callable[[], Iterable[Result | str] | None]  # a string is a note
 
@@ -156,7 +156,7 @@ def is_operators_setting(variable: str) -> bool:
 def _run(parts: Mapping[str, _Part], quick: bool) -> _Report:
     for name in list(filter(is_operators_setting, os.environ)):
         del os.environ[name]
-    os.environ.update(VLLM_NO_USAGE_STATS="1", LMCACHE_TRACK_USAGE="false")
+    os.environ.update(simulation.NO_USAGE_REPORTS)
     logging.basicConfig(stream=sys.stdout)  # for warnings that come before vLLM's own handler
     is_simulated = not simulation.has_real_torch_npu()
     if is_simulated:

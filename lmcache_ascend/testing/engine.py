@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from lmcache_ascend.testing.process import LoggedProcess
-from lmcache_ascend.testing.simulation import has_older_release
+from lmcache_ascend.testing.simulation import NO_USAGE_REPORTS, has_older_release
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # of the demo and the benchmark
 
@@ -34,7 +34,6 @@ DECODE_GRAPHS: dict[str, Any] = {
     "enforce_eager": False,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
-NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "LMCACHE_TRACK_USAGE": "false"}
 SHUTDOWN_GRACE_S = 30.0
 
 

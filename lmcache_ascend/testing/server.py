@@ -12,8 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lmcache_ascend.testing.engine import NO_USAGE_REPORTS, SHUTDOWN_GRACE_S, default_arguments
+from lmcache_ascend.testing.engine import SHUTDOWN_GRACE_S, default_arguments
 from lmcache_ascend.testing.process import LoggedProcess
+from lmcache_ascend.testing.simulation import NO_USAGE_REPORTS
 
 HOST = "127.0.0.1"
 

@@ -11,6 +11,7 @@ from lmcache_ascend.testing import emulator
 
 CHIPS = ("a2", "a3")
 MAX_DEVICES = 16
+NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "LMCACHE_TRACK_USAGE": "false"}
 
 # Holds `torch_npu`, and the entry point through which `import torch` finds it.
 _SITE = str(Path(__file__).resolve().with_name("site"))
@@ -69,13 +70,9 @@ def environment(
         raise SimulationError(str(error)) from error
     if unknown := sorted(set(switches) - set(runtime.switch_names)):
         raise SimulationError(f"{unknown} are not among the switches: {runtime.switch_names}")
-    defaults = {
-        _KERNEL_LIBRARY: str(runtime.kernel_library),
-        "VLLM_NO_USAGE_STATS": "1",
-        "LMCACHE_TRACK_USAGE": "false",
-    }
     return {
-        **defaults,
+        _KERNEL_LIBRARY: str(runtime.kernel_library),
+        **NO_USAGE_REPORTS,
         **os.environ,
         _SWITCHES: ",".join(f"{name}={int(value)}" for name, value in settings.items()),
         "PYTHONPATH": _prepend(_SITE, "PYTHONPATH"),

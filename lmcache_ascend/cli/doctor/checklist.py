@@ -18,18 +18,16 @@ from lmcache_ascend.cli.doctor.steps import Step
 from lmcache_ascend.config import Settings
 from lmcache_ascend.config.settings import variable
 from lmcache_ascend.testing import simulation
-from lmcache_ascend.testing.engine import NO_USAGE_REPORTS
 
 TIMEOUT_FACTOR = 3  # an engine in graph mode compiles the model first
 _POOL_BYTES = 1 << 30
-_COPY_SETTINGS = ("route", "copier", "copy_cores")  # the steps take no other of the operator's
 # A request waits for the store however busy the host is, so that a miss is a fault.
 _STORE_SETTINGS = {"max_local_disk_size": 1.0, "lookup_timeout": 60.0, "tier_timeout": 60.0}
 _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that the stack of a crash or hang is the worker's
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
-    **NO_USAGE_REPORTS,
+    **simulation.NO_USAGE_REPORTS,
 }
 
 
@@ -94,7 +92,7 @@ class _Checklist:
 
     def _environment(self) -> dict[str, str]:
         env = {k: v for k, v in os.environ.items() if not bench.is_operators_setting(k)}
-        env |= {variable(name): str(getattr(self._settings, name)) for name in _COPY_SETTINGS}
+        env |= {variable(name): str(getattr(self._settings, name)) for name in bench.COPY_SETTINGS}
         env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         if device := self._options.device:  # vLLM takes the first device that it sees
             visible = env.get("ASCEND_RT_VISIBLE_DEVICES")
