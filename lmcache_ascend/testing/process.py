@@ -25,6 +25,7 @@ class LoggedProcess:
         log: Path,
         env: Mapping[str, str],
         pass_fds: Sequence[int] = (),
+        cwd: Path | None = None,
     ) -> None:
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +35,7 @@ class LoggedProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                cwd=log.parent,  # vllm-ascend leaves files in its working directory
+                cwd=cwd or log.parent,  # vllm-ascend leaves files in its working directory
                 env={**env, "PYTHONUNBUFFERED": "1"},
                 pass_fds=pass_fds,
                 start_new_session=True,

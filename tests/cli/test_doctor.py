@@ -280,14 +280,15 @@ def test_secrets_quoted_by_other_libraries_are_hidden():
     [
         ("raise RuntimeError('no backend') from ImportError('libhccl.so')", 600, "libhccl.so"),
         ("import os; print('last words', flush=True); os._exit(139)", 600, "139\nlast words"),
-        ("import time; time.sleep(600)", 1, "did not finish in 1 seconds"),
+        ("import os; os.kill(os.getpid(), 11)", 600, 'Segmentation fault\n  File "TORCH", line 1'),
+        ("import time; time.sleep(600)", 3, 'did not finish in 3 seconds\n  File "TORCH", line 1'),
     ],
 )
 def test_a_torch_that_raises_crashes_or_hangs(shadow, torch, timeout, detail):
-    shadow("torch.py", torch)
+    path = shadow("torch.py", torch)
     (found,) = probe("device", timeout).values()
     assert found.level == "problem"
-    assert detail in found.detail
+    assert detail.replace("TORCH", path) in found.detail
     assert "set_env.sh" in found.cure
 
 

@@ -154,6 +154,7 @@ def test_crashes_are_recorded_without_secrets_and_the_rest_still_runs(
     ]
     assert status == 1 and "Caching would not work here." in text
     assert text.count("last words *** ***") == text.count("[ERROR] code 507035 *** ***") == 5
+    assert ["torch.py" in row["detail"] for row in named(rows, "where it crashed")] == [True] * 5
     assert "calm" not in text and "'LMCACHE_REMOTE_URL'" not in text
 
 

@@ -17,7 +17,7 @@ from lmcache_ascend.config.load import pick_settings
 from lmcache_ascend.config.secrets import find_secrets, secrets_on_command_line
 
 _INTERRUPTED = 130
-_MAX_TIMEOUT_SECONDS = 2_000_000  # poll(2) takes milliseconds in an int
+_MAX_TIMEOUT_SECONDS = 2_000_000  # a timer cannot be set to infinity
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,7 +1,6 @@
 """The steps that --report adds to the doctor's checks, with a store and a disk of their own."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
@@ -93,7 +92,6 @@ class _Checklist:
     def _environment(self) -> dict[str, str]:
         env = {k: v for k, v in os.environ.items() if not bench.is_operators_setting(k)}
         env |= {variable(name): str(getattr(self._settings, name)) for name in bench.COPY_SETTINGS}
-        env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         if device := self._options.device:  # vLLM takes the first device that it sees
             visible = env.get("ASCEND_RT_VISIBLE_DEVICES")
             chosen = "".join(visible.split(",")[device : device + 1]) if visible else str(device)

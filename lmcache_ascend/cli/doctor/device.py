@@ -3,13 +3,12 @@
 Each route's trial has a process of its own, since a fault on the device would fail all later ones.
 """
 
-import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
+from lmcache_ascend.cli.doctor.child import temporary_child
 from lmcache_ascend.cli.doctor.findings import Finding, describe, info, problem, warning
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.cli.doctor.packages import NO_ENGINE
@@ -110,34 +109,14 @@ def _in_own_process(
     """A trial for each number of cores. They all fail if the process crashes or hangs."""
     from lmcache_ascend.npu.probe import Trial
 
-    context = multiprocessing.get_context("spawn")
-    answers, sender = context.Pipe(duplex=False)
-    arguments = nbytes, populate, options.device, path, counts, sender
-    process = context.Process(target=_try, args=arguments)
-    process.start()
-    sender.close()
-    seconds = _TRIAL_SHARE * options.timeout_seconds
-    try:
-        if answers.poll(seconds):
-            return list(answers.recv())
-        ending = f"did not finish in {seconds:g} seconds"
-    except EOFError:
-        process.join(5)
-        ending = f"ended with status {process.exitcode}"
-    finally:
-        process.kill()
-        process.join(5)  # a process in a driver call survives SIGKILL
-    return [Trial(*path, f"its process {ending}")] * len(counts)
+    with temporary_child(_TRIAL_SHARE * options.timeout_seconds) as child:
+        trials = list(child.run(partial(_try, nbytes, populate, options.device, path, counts)))
+    return [Trial(*path, f"its process {child.ending}")] * len(counts) if child.ending else trials
 
 
 def _try(
-    nbytes: int,
-    populate: bool,
-    device: int,
-    path: "CopyPath",
-    counts: Sequence[int],
-    answers: Connection,
-) -> None:
+    nbytes: int, populate: bool, device: int, path: "CopyPath", counts: Sequence[int]
+) -> "Iterator[Trial]":
     """The trial's process. It takes its memory as a store does, since page size affects speed."""
     import torch
     import torch_npu  # noqa: F401
@@ -150,4 +129,4 @@ def _try(
             trials = probe.survey(torch.device("npu", device), pool.fd, pool.size, [path], counts)
     except Exception as error:
         trials = [probe.Trial(*path, acl.describe(error))] * len(counts)
-    answers.send(trials)
+    yield from trials
