@@ -96,6 +96,7 @@ def _fill_torch_npu() -> None:
     add_module("torch_npu._C", _NPUTaskGroupHandle=graphs.Tasks, _weak_ref_tensor=torch.detach)
     add_module("torch_npu._C._distributed_c10d", ProcessGroupHCCL=hccl.ProcessGroupHCCL)
     add_module("torch_npu._inductor")
+    add_module("torch_npu.npu.streams", Event=npu.Event, Stream=npu.Stream)
     add_module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=lambda: None)
     add_module("torch_npu.profiler", dynamic_profile=SimpleNamespace(step=lambda: None))
 

@@ -2,8 +2,6 @@
 
 import sys
 
-import torch
-
 from lmcache_ascend.testing.fake.imports import absent, add_module
 
 # What older releases import from Huawei's packages. None of it is called without a model.
@@ -20,8 +18,6 @@ _NAMES = {
 
 def load() -> None:
     """Call this before importing vLLM's scheduler, since the platform replaces parts of it."""
-    if "torch_npu.npu.streams" not in sys.modules:
-        add_module("torch_npu.npu.streams", Event=torch.npu.Event, Stream=torch.npu.Stream)
     for module, names in _NAMES.items():
         if module not in sys.modules:
             add_module(module, **{name: absent(f"{module}.{name}") for name in names})

@@ -6,8 +6,6 @@ Their operators are written with the fake's other operators, and with torch's on
 import sys
 from typing import Any
 
-import torch
-
 from lmcache_ascend.testing.fake.imports import add_module
 from lmcache_ascend.testing.fake.older import attention, experts, layers, startup, torchair
 from lmcache_ascend.testing.simulation import has_older_release
@@ -25,6 +23,5 @@ def install() -> None:
         npu_paged_cache_load=attention.npu_paged_cache_load,
         npu_ring_mla=attention.npu_ring_mla,
     )
-    add_module("torch_npu.npu.streams", Event=torch.npu.Event, Stream=torch.npu.Stream)
     torchair.install()
     startup.install()
