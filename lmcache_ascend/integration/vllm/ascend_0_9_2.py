@@ -15,7 +15,6 @@ from typing import Any
 from vllm.attention.layer import Attention
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.forward_context import get_forward_context, set_forward_context
-from vllm_ascend.attention.mla_v1 import AscendMLAImpl
 from vllm_ascend.core import scheduler
 from vllm_ascend.worker.worker_v1 import NPUWorker
 
@@ -32,7 +31,7 @@ class Worker(NPUWorker):
     def load_model(self) -> None:
         super().load_model()
         for layer in self.vllm_config.compilation_config.static_forward_context.values():
-            if isinstance(layer, Attention) and type(layer.impl) is AscendMLAImpl:
+            if isinstance(layer, Attention) and MLAAfterHit.can_replace(layer.impl):
                 layer.impl = MLAAfterHit(layer.impl, self.model_runner)
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:

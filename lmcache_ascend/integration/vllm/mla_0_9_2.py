@@ -5,6 +5,7 @@ score at once, which is 8 GB for one prompt of 8k tokens, where a prefill with n
 """
 
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from vllm_ascend.attention.mla_v1 import AscendMLAImpl
 from vllm_ascend.multistream.context import get_multistream_comm_context
 
 MAX_SCORE_BYTES = 128 << 20  # of one tile
+_HEADS_PER_TILE = 4  # their keys and values are copied, to lie head by head
 # Tiles compute only the new tokens' scores, but pass over them in memory several times. So they
 # are used where at most one token in this many is new. The number is an estimate.
 _TOKENS_PER_NEW_TOKEN = 8
@@ -28,6 +30,13 @@ class MLAAfterHit(AscendMLAImpl):
         """Takes over from `loaded`, in this model runner."""
         self.__dict__.update(vars(loaded))
         self._runner = runner
+
+    @staticmethod
+    def can_replace(loaded: Any) -> bool:
+        """Not over torchair's NZ cache, whose tiles this class would read in plain order."""
+        return type(loaded) is AscendMLAImpl and not (
+            loaded.torchair_graph_enabled and loaded.enable_kv_nz
+        )
 
     def _forward_prefill(
         self, query: Tensor, kv_c_normed: Tensor, k_pe: Tensor, cache: Any, metadata: Any
@@ -42,13 +51,19 @@ class MLAAfterHit(AscendMLAImpl):
 
         outputs = []
         queries, lengths = query.split(prefill.query_lens.tolist()), prefill.context_lens.tolist()
-        for new, length, blocks in zip(queries, lengths, prefill.block_table, strict=True):
+        # A mask grows with the square of the length, so none is longer than a step with no hit.
+        as_if_cold = [
+            length < len(new) * _TOKENS_PER_NEW_TOKEN and length <= self._runner.max_num_tokens
+            for new, length in zip(queries, lengths, strict=True)
+        ]
+        requests = zip(queries, lengths, prefill.block_table, as_if_cold, strict=True)
+        for new, length, blocks, needs_mask in requests:
             key, value = self._keys_and_values(cache if is_torchair else (cache,), blocks, length)
-            if len(new) * _TOKENS_PER_NEW_TOKEN <= length:
-                outputs.append(attend_in_tiles(new, key, value, self.scale))
-            else:
-                mask = causal_mask(self._runner, max(lengths))
+            if needs_mask:
+                mask = causal_mask(self._runner, max(compress(lengths, as_if_cold)))
                 outputs.append(attend_as_if_cold(new, key, value, self.scale, mask))
+            else:
+                outputs.append(attend_in_tiles(new, key, value, self.scale))
         output = torch.cat(outputs).flatten(1)
 
         # With dual-batch overlap, the caller goes on with the result on another stream.
@@ -70,7 +85,7 @@ class MLAAfterHit(AscendMLAImpl):
         return torch.cat([key, rope[:, None].expand(-1, self.num_heads, -1)], dim=-1), value
 
 
-@lru_cache(1)
+@lru_cache(2)  # dual-batch overlap runs two batches in turn
 def causal_mask(runner: Any, length: int) -> Tensor:
     """It can take gigabytes, so the layers share it, and the worker clears it at each step."""
     return runner.attn_mask_builder.get_attn_mask(length, runner.dtype, runner.device)
@@ -100,7 +115,12 @@ def attend_as_if_cold(
 
 
 def attend_in_tiles(new: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """The same for a few queries at a time, whose scores take `MAX_SCORE_BYTES` at most."""
+    """The same for a few heads and queries at a time, whose scores fit `MAX_SCORE_BYTES`."""
+    by_heads = (tensor.split(_HEADS_PER_TILE, dim=1) for tensor in (new, key, value))
+    return torch.cat([_attend_heads(q, k, v, scale) for q, k, v in zip(*by_heads, strict=True)], 1)
+
+
+def _attend_heads(new: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     length, heads, _ = key.shape
     rows = max(1, MAX_SCORE_BYTES // (heads * length * torch.float32.itemsize))
     positions = torch.arange(length, device=key.device)

@@ -57,7 +57,7 @@ FAULTS = (
             and is_plain_mla(launch)
             and launch.option("torchair_graph_config").get("enable_kv_nz")
         ),
-        "prefill reads an NZ cache in plain order and answers wrongly",
+        "prefill cannot read an NZ cache, so it answers wrongly or stops the engine",
         'Remove enable_kv_nz from "torchair_graph_config" in --additional-config',
     ),
     Fault(
