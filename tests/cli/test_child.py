@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -49,9 +50,11 @@ def test_each_answer_gets_the_whole_time():
     assert child.ending is None
 
 
-def test_a_child_does_not_outlive_its_parent(tmp_path, monkeypatch):
+def test_neither_a_child_nor_its_files_outlive_its_parent(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
     with temporary_child(600) as child:
         (pid,) = child.run(die_with_a_child)
     assert child.ending == "was ended by signal 9: Killed"
     wait_until(lambda: not is_running(pid), "the end of the orphan")
+    assert not list(tmp_path.iterdir())

@@ -12,6 +12,9 @@ from lmcache_ascend.cli.doctor import device, findings, host, lmcache_stack, mod
 from lmcache_ascend.cli.doctor.options import Options
 from lmcache_ascend.config import Settings
 from lmcache_ascend.npu.probe import Trial
+from lmcache_ascend.testing.store import wait_until
+
+COMMAND = [os.path.join(os.path.dirname(sys.executable), "lmcache-ascend"), "doctor", "--json"]
 
 
 def by_name(found):
@@ -293,6 +296,20 @@ def test_a_torch_that_raises_crashes_or_hangs(shadow, torch, timeout, detail):
 
 
 @pytest.mark.slow
+def test_a_doctor_that_is_terminated_leaves_no_log(shadow, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    shadow("torch.py", f"import time; open({str(tmp_path / 'began')!r}, 'w'); time.sleep(600)")
+    env = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": str(tmp_path)}
+    with subprocess.Popen(COMMAND, env=env, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until((tmp_path / "began").exists, "the first probe")
+            assert list(scratch.rglob("log"))
+        finally:
+            process.terminate()
+    assert process.returncode == 130 and not list(scratch.iterdir())
+
+
+@pytest.mark.slow
 @pytest.mark.fake_npu
 def test_a_host_that_refuses_registration_works_unless_a_route_is_forced(monkeypatch):
     switches = testing.environment(refuse_register=1)["FAKE_NPU_SWITCHES"]
@@ -363,8 +380,7 @@ def test_a_healthy_host(tmp_path):
         "LMCACHE_LOCAL_DISK": str(tmp_path / "disk"),
         "LMCACHE_MAX_LOCAL_DISK_SIZE": "1",
     }
-    command = [os.path.join(os.path.dirname(sys.executable), "lmcache-ascend"), "doctor", "--json"]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    result = subprocess.run(COMMAND, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = json.loads(result.stdout)["findings"]
     found = {row["name"]: row["detail"] for row in rows}

@@ -38,8 +38,7 @@ def main(argv: Sequence[str]) -> int:
 def _examine(given: argparse.Namespace, secrets: list[str], output: Output) -> int:
     try:
         with ExitStack() as cleanup:
-            if given.report:
-                _interrupt_on_signals(cleanup)
+            _interrupt_on_signals(cleanup)
             settings, sections = _sections(given, cleanup)
             for section, findings in sections.items():
                 output.begin(section)
@@ -54,7 +53,7 @@ def _examine(given: argparse.Namespace, secrets: list[str], output: Output) -> i
 
 
 def _interrupt_on_signals(cleanup: ExitStack) -> None:
-    """Makes `kill` or a lost terminal end the running step and clean up, as Ctrl-C does."""
+    """Makes `kill` or a lost terminal end the running check and clean up, as Ctrl-C does."""
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP
             signal.signal(number, signal.default_int_handler)
@@ -121,8 +120,8 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=300,
         metavar="SECONDS",
-        help="for each check of the engine, the model, the device and the store (default: 300); "
-        f"each step of --report gets {checklist.TIMEOUT_FACTOR} times as long",
+        help="for each finding on the engine, the model, the device and the store (default: 300); "
+        f"the steps of --report get {checklist.TIMEOUT_FACTOR} times as long",
     )
     parser.add_argument(
         "--kv-transfer-config",

@@ -21,17 +21,17 @@ from lmcache_ascend.testing.process import LoggedProcess
 
 Answer = TypeVar("Answer")
 
-_GRACE_SECONDS = 15
+_GRACE_SECONDS = 15  # for the child to start its own timer, and to write its stack
+_END_SECONDS = 5
 _STACK_LINES = 30
 _PR_SET_PDEATHSIG = 1
+_FOLDER_VARIABLE = "_LMCACHE_ASCEND_CHILD_FOLDER"
 
 
 class Child:
     """The process has `seconds` for each answer. Its files go to `folder`, which must exist."""
 
-    def __init__(
-        self, folder: Path, seconds: float, env: Mapping[str, str] = os.environ, cwd: Path = Path()
-    ) -> None:
+    def __init__(self, folder: Path, seconds: float, env: Mapping[str, str], cwd: Path) -> None:
         self._folder, self._seconds, self._cwd = folder, seconds, cwd
         self._env = {**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.ending: str | None = None  # after `run`, what follows "it" if the job did not finish
@@ -51,7 +51,7 @@ class Child:
             # A process in a driver call survives SIGKILL, and `end` would wait for it for ever.
             ender = threading.Thread(target=process.end, args=(0,), daemon=True)
             ender.start()
-            ender.join(_GRACE_SECONDS)
+            ender.join(_END_SECONDS)
 
     def log_lines(self) -> list[str]:
         return [line for line in self._read("log").splitlines() if re.search(r"\w", line)]
@@ -100,8 +100,12 @@ class Child:
 @contextmanager
 def temporary_child(seconds: float) -> Iterator[Child]:
     """A child in the doctor's own environment and directory, so that relative paths hold."""
-    with tempfile.TemporaryDirectory(prefix="lmcache-ascend-") as folder:
-        yield Child(Path(folder), seconds)
+    # A child's own children get folders inside its folder, since it may be killed before them.
+    parent = os.environ.get(_FOLDER_VARIABLE)
+    with tempfile.TemporaryDirectory(
+        prefix="lmcache-ascend-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
+        yield Child(Path(folder), seconds, os.environ | {_FOLDER_VARIABLE: folder}, Path())
 
 
 def _main() -> None:

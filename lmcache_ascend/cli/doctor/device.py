@@ -111,7 +111,9 @@ def _in_own_process(
 
     with temporary_child(_TRIAL_SHARE * options.timeout_seconds) as child:
         trials = list(child.run(partial(_try, nbytes, populate, options.device, path, counts)))
-    return [Trial(*path, f"its process {child.ending}")] * len(counts) if child.ending else trials
+    if len(trials) == len(counts):
+        return trials
+    return [Trial(*path, f"its process {child.ending or 'gave no answer'}")] * len(counts)
 
 
 def _try(

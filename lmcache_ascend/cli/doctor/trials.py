@@ -97,14 +97,14 @@ def _start(setup: Setup) -> "LLM":
     import vllm
 
     from lmcache_ascend.integration.vllm.compat import releases
-    from lmcache_ascend.testing import connector, is_simulated, models, modes
+    from lmcache_ascend.testing import connector, is_simulated, models
 
     model = setup.folder / "model"
     if not (model / "tokenizer.json").exists():  # the last file to be written
         models.write_tiny_model("dense", model, head_dim=128)  # as in Qwen3's real models
     arguments: dict[str, Any] = {**_ENGINE_ARGUMENTS, "enforce_eager": setup.is_eager}
     if is_simulated() and not setup.is_eager:
-        arguments |= modes.COMPILED
+        arguments["compilation_config"] = 3  # the default on an NPU, which the fake must be told
     if setup.settings is not None:
         release = releases.installed_release()
         arguments["kv_transfer_config"] = connector.KV_TRANSFER_CONFIG | {
