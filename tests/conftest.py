@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from unittest import mock
@@ -23,6 +24,11 @@ def _tell_listeners(*arguments, **keywords):
 
 # Not `caplog` or a handler: vLLM removes those whenever it sets its logging up.
 logging.setLogRecordFactory(_tell_listeners)
+
+
+def pytest_collection_finish():
+    """A garbage collection that walks all the imported modules takes a second."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

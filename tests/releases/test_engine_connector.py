@@ -35,6 +35,10 @@ CHUNK_GIB = 256 * 2 * 2 * 2 * 8 * 2 / 2**30  # of the rig's dense model
 @pytest.fixture
 def start(npu, monkeypatch):
     """`start(scheduler, extra_config, **options)` closes the last rig, which must hold nothing."""
+    from lmcache.inprocess.v1.lookup_client.factory import ZmqRouterServerTransport
+
+    # Each rank's shutdown waits for this timeout, in milliseconds, and the rig's ranks end in turn.
+    monkeypatch.setattr(ZmqRouterServerTransport.__init__, "__defaults__", (50,))
     rigs = []
 
     def close():

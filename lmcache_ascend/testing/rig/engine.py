@@ -1,9 +1,9 @@
 """Starts the release's own EngineCore, and so its scheduler, on the rig's ranks."""
 
 import copy
-import gc
 import time
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -67,13 +67,11 @@ def start_engine(vllm_config: Any, executor: Executor, kv_cache_config: Any) -> 
                 else (kv_cache_config.num_blocks, 0, kv_cache_config)
             )
 
-    # EngineCore collects and freezes the heap, and caches the environment. Both are undone below,
-    # since tests share the process. Freezing first skips the collection, which is slow.
-    gc.freeze()
+    # Tests share the process, so EngineCore must neither freeze the heap nor cache the environment.
     try:
-        return Core(vllm_config, lambda _: executor, True)
+        with mock.patch.object(engine_core, "freeze_gc_heap", create=True):
+            return Core(vllm_config, lambda _: executor, True)
     finally:
-        gc.unfreeze()
         if hasattr(envs, "disable_envs_cache"):
             envs.disable_envs_cache()
 
