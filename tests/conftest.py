@@ -26,6 +26,16 @@ def _tell_listeners(*arguments, **keywords):
 logging.setLogRecordFactory(_tell_listeners)
 
 
+def _register_at_fork(register=os.register_at_fork, **hooks):
+    if getattr(hooks.get("after_in_child"), "__module__", None) != "glide_sync.glide_client":
+        register(**hooks)
+
+
+# Valkey's client reconnects in every forked child, even once it is closed. A fork after the tiers'
+# tests would wait for minutes on their ended servers. The store never forks once it has a tier.
+os.register_at_fork = _register_at_fork
+
+
 def pytest_collection_finish():
     """A garbage collection that walks all the imported modules takes a second."""
     gc.freeze()
