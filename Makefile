@@ -33,7 +33,7 @@ test: lint ## every test that needs no engine, and hits on real engines, on the 
 	scripts/install-test-servers.sh
 	$(PYTEST) -m "basic or not engine" $(ARGS)
 
-test-engines: setup ## the other full engines: model families, graphs, many ranks, the examples
+test-engines: setup ## the other full engines: model families, graphs, many ranks, two hosts, the examples
 	scripts/install-test-servers.sh
 	$(PYTEST) -m "engine and not basic" $(ARGS)
 

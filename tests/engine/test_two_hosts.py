@@ -16,7 +16,7 @@ from lmcache_ascend.testing.process import LoggedProcess
 from lmcache_ascend.testing.remotes import Mooncake, find_program, passes_in_own_network
 from lmcache_ascend.testing.store import PrivateStore, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.fake_npu]
+pytestmark = [pytest.mark.engine, pytest.mark.fake_npu]
 
 LAYERS, HIT, LENT = 61, 512, 1 << 30
 CHUNK_BYTES = 256 * LAYERS * (512 + 64) * 2
